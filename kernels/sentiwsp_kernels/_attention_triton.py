@@ -1,0 +1,189 @@
+"""Variable-length attention in Triton: a program takes one block of one head of one sequence.
+
+The backward pass recomputes the probabilities from each row's log-sum-exp, and needs no atomics: a
+program owns its block once as keys and once as queries. One program past the last sequence zeroes
+the rows that belong to none.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._backend import cdiv, jit, launch, power_of_two, tl
+from .dropout import hash_column, threshold
+
+
+@jit
+def _load(base: tl.tensor, rows: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    dims = tl.arange(0, PADDED)
+    tile = (rows < length)[:, None] & (dims < DIM)[None, :]
+    return tl.load(base + rows[:, None] * STRIDE + dims[None, :], tile, 0.0)
+
+
+@jit
+def _store(base: tl.tensor, rows: tl.tensor, length: tl.tensor, values: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr) -> None:
+    dims = tl.arange(0, PADDED)
+    tile = (rows < length)[:, None] & (dims < DIM)[None, :]
+    tl.store(base + rows[:, None] * STRIDE + dims[None, :], values, tile)
+
+
+@jit
+def _span(offsets: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    sequence = tl.program_id(0)
+    start = tl.load(offsets + sequence).to(tl.int64)
+    end = tl.load(offsets + sequence + 1, sequence < sequences, tokens).to(tl.int64)
+    start = tl.minimum(tl.maximum(start, 0), tokens)  # Bad offsets never reach outside the tensor.
+    return start, (tl.minimum(end, tokens) - start).to(tl.int32)
+
+
+@jit
+def _forward_kernel(
+    qkv: tl.tensor, offsets: tl.tensor, keys: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
+    sequences: tl.tensor, tokens: tl.tensor, site: tl.tensor, cut: tl.tensor, gain: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = HEADS * DIM
+    head = tl.program_id(1)
+    start, length = _span(offsets, sequences, tokens)
+    source = qkv + start * (3 * WIDTH) + head * DIM
+    out += start * WIDTH + head * DIM
+    log_sums += start * HEADS + head
+    attended = tl.where(tl.program_id(0) < sequences, length, 0)
+    for first in range(tl.program_id(2) * BLOCK, length, tl.num_programs(2) * BLOCK):
+        rows = first + tl.arange(0, BLOCK)
+        q = _load(source, rows, attended, 3 * WIDTH, DIM, PADDED)
+        peak = tl.full((BLOCK,), -1e30, tl.float32)
+        total = tl.zeros((BLOCK,), tl.float32)
+        mixed = tl.zeros((BLOCK, PADDED), tl.float32)
+        if keys is not None:
+            row_key = tl.load(keys + start + rows, rows < length, 0) | 1
+        for other in range(0, attended, STEP):
+            columns = other + tl.arange(0, STEP)
+            k = _load(source + WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
+            v = _load(source + 2 * WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
+            s = tl.dot(q, tl.trans(k), input_precision="tf32x3") * (scale * 1.4426950408889634)
+            s = tl.where((columns < length)[None, :], s, -1e30)
+            new_peak = tl.maximum(peak, tl.max(s, 1))
+            p, fade = tl.exp2(s - new_peak[:, None]), tl.exp2(peak - new_peak)
+            total = total * fade + tl.sum(p, 1)
+            if keys is not None:
+                draws = row_key[:, None] * hash_column(site, columns * HEADS + head)[None, :]
+                p = tl.where(draws >= cut, p, 0.0)
+            mixed = tl.dot(p.to(v.dtype), v, mixed * fade[:, None], input_precision="tf32x3")
+            peak = new_peak
+        total = tl.maximum(total, 1e-30)
+        _store(out, rows, length, mixed * (gain / total)[:, None], WIDTH, DIM, PADDED)
+        tl.store(log_sums + rows * HEADS, peak + tl.log2(total), rows < length)
+
+
+@jit
+def _backward_kernel(
+    qkv: tl.tensor, offsets: tl.tensor, keys: tl.tensor, out: tl.tensor, log_sums: tl.tensor, upstream: tl.tensor,
+    d_qkv: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, site: tl.tensor, cut: tl.tensor, gain: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
+    BLOCK: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = HEADS * DIM
+    head = tl.program_id(1)
+    start, length = _span(offsets, sequences, tokens)
+    source = qkv + start * (3 * WIDTH) + head * DIM
+    target = d_qkv + start * (3 * WIDTH) + head * DIM
+    out += start * WIDTH + head * DIM
+    upstream += start * WIDTH + head * DIM
+    log_sums += start * HEADS + head
+    attended = tl.where(tl.program_id(0) < sequences, length, 0)
+    to_log2 = scale * 1.4426950408889634
+    for first in range(tl.program_id(2) * BLOCK, length, tl.num_programs(2) * BLOCK):
+        mine = first + tl.arange(0, BLOCK)
+
+        # As keys and values. Tiles here are [keys, queries].
+        k = _load(source + WIDTH, mine, attended, 3 * WIDTH, DIM, PADDED)
+        v = _load(source + 2 * WIDTH, mine, attended, 3 * WIDTH, DIM, PADDED)
+        dk = tl.zeros((BLOCK, PADDED), tl.float32)
+        dv = tl.zeros((BLOCK, PADDED), tl.float32)
+        for other in range(0, attended, STEP):
+            rows = other + tl.arange(0, STEP)
+            q = _load(source, rows, length, 3 * WIDTH, DIM, PADDED)
+            g = _load(upstream, rows, length, WIDTH, DIM, PADDED)
+            o = _load(out, rows, length, WIDTH, DIM, PADDED)
+            expected = tl.sum(g.to(tl.float32) * o.to(tl.float32), 1)
+            log_sum = tl.load(log_sums + rows * HEADS, rows < length, 1e30)
+            s = tl.dot(k, tl.trans(q), input_precision="tf32x3") * to_log2
+            p = tl.exp2(tl.where((mine < length)[:, None], s, -1e30) - log_sum[None, :])
+            dp = tl.dot(v, tl.trans(g), input_precision="tf32x3") * gain
+            kept = p
+            if keys is not None:
+                row_key = tl.load(keys + start + rows, rows < length, 0) | 1
+                keep = hash_column(site, mine * HEADS + head)[:, None] * row_key[None, :] >= cut
+                kept, dp = tl.where(keep, p, 0.0), tl.where(keep, dp, 0.0)
+            dv = tl.dot(kept.to(g.dtype), g, dv, input_precision="tf32x3")
+            dk = tl.dot((p * (dp - expected[None, :])).to(q.dtype), q, dk, input_precision="tf32x3")
+        _store(target + WIDTH, mine, length, dk * scale, 3 * WIDTH, DIM, PADDED)
+        _store(target + 2 * WIDTH, mine, length, dv * gain, 3 * WIDTH, DIM, PADDED)
+
+        # As queries. Tiles here are [queries, keys].
+        q = _load(source, mine, attended, 3 * WIDTH, DIM, PADDED)
+        g = _load(upstream, mine, attended, WIDTH, DIM, PADDED)
+        o = _load(out, mine, attended, WIDTH, DIM, PADDED)
+        expected = tl.sum(g.to(tl.float32) * o.to(tl.float32), 1)
+        log_sum = tl.load(log_sums + mine * HEADS, mine < length, 1e30)
+        dq = tl.zeros((BLOCK, PADDED), tl.float32)
+        for other in range(0, attended, STEP):
+            columns = other + tl.arange(0, STEP)
+            k = _load(source + WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
+            v = _load(source + 2 * WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
+            s = tl.dot(q, tl.trans(k), input_precision="tf32x3") * to_log2
+            p = tl.exp2(tl.where((columns < length)[None, :], s, -1e30) - log_sum[:, None])
+            dp = tl.dot(g, tl.trans(v), input_precision="tf32x3") * gain
+            if keys is not None:
+                row_key = tl.load(keys + start + mine, mine < length, 0) | 1
+                keep = row_key[:, None] * hash_column(site, columns * HEADS + head)[None, :] >= cut
+                dp = tl.where(keep, dp, 0.0)
+            dq = tl.dot((p * (dp - expected[:, None])).to(k.dtype), k, dq, input_precision="tf32x3")
+        _store(target, mine, length, dq * scale, 3 * WIDTH, DIM, PADDED)
+
+
+def _launch(
+    kernel: Any, qkv: Tensor, offsets: Tensor, keys: Tensor | None, tensors: tuple[Tensor, ...],
+    site: int, p: float,
+) -> None:  # fmt: skip
+    tokens, _, heads, dim = qkv.shape
+    sequences, padded = len(offsets) - 1, max(power_of_two(dim), 16)
+    # The mean length sets the tile and the grid, so a launch depends on shapes alone. A longer
+    # sequence just takes its programs more than one turn.
+    typical = cdiv(tokens, max(sequences, 1))
+    # Larger tiles than these spill registers in the backward pass.
+    step = 32 if qkv.element_size() == 2 and padded <= 64 else 16
+    block = 64 if step == 32 and typical > 48 else step
+    launch(
+        kernel, (sequences + 1, heads, cdiv(2 * typical, block)), qkv, offsets, keys, *tensors,
+        sequences, tokens, site, threshold(p), 1 / (1 - p), dim**-0.5,
+        HEADS=heads, DIM=dim, PADDED=padded, BLOCK=block, STEP=step,
+        num_warps=4, num_stages=1, maxnreg=255,
+    )  # fmt: skip
+
+
+def outputs(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    tokens, _, heads, dim = qkv.shape
+    return qkv.new_empty(tokens, heads, dim), qkv.new_empty(tokens, heads, dtype=torch.float32)
+
+
+def forward(
+    qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float
+) -> tuple[Tensor, Tensor]:
+    results = outputs(qkv)
+    _launch(_forward_kernel, qkv, offsets, keys, results, site, p)
+    return results
+
+
+def backward(
+    qkv: Tensor, offsets: Tensor, keys: Tensor | None, out: Tensor, log_sums: Tensor,
+    upstream: Tensor, site: int, p: float,
+) -> Tensor:  # fmt: skip
+    d_qkv = torch.empty_like(qkv)
+    _launch(_backward_kernel, qkv, offsets, keys, (out, log_sums, upstream, d_qkv), site, p)
+    return d_qkv

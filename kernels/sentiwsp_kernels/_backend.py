@@ -1,0 +1,103 @@
+"""Chooses between an op's two forms, registers it with PyTorch and launches its kernels."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HAS_TRITON = find_spec("triton") is not None
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+if HAS_TRITON:
+    import triton.language as tl
+    from triton import jit
+else:  # Kernels stay plain functions that nothing calls.
+    tl = None
+
+    def jit(function: Any) -> Any:
+        return function
+
+
+__all__ = ["HAS_TRITON", "cdiv", "define", "form_for", "jit", "launch", "power_of_two", "tl"]
+
+_LIBRARY = torch.library.Library("sentiwsp", "DEF")
+
+
+def form_for(device: torch.device) -> str:
+    """The form that ops take on `device`: "triton" or "reference"."""
+    choice = os.environ.get("SENTIWSP_KERNELS") or "auto"
+    if choice == "auto":
+        return "triton" if HAS_TRITON and device.type == "cuda" else "reference"
+    if choice not in ("triton", "reference"):
+        raise ValueError(f"SENTIWSP_KERNELS is {choice!r}. Set it to auto, triton or reference.")
+    if choice == "triton" and not HAS_TRITON:
+        raise ValueError("The Triton kernels were asked for, but triton is not installed.")
+    if choice == "triton" and device.type != "cuda" and not INTERPRETED:
+        raise ValueError("The Triton kernels need a CUDA device, or TRITON_INTERPRET=1.")
+    return choice
+
+
+def define(
+    schema: str,
+    *,
+    triton: Callable[..., Any],
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+) -> Any:
+    """Registers `torch.ops.sentiwsp.<name>`. Both forms get contiguous tensors and no autocast."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+
+    def run(*args: Any) -> Any:
+        device = args[0].device
+        form = triton if form_for(device) == "triton" else reference
+        with without_autocast(device):
+            return form(*[a.contiguous() if isinstance(a, Tensor) else a for a in args])
+
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sentiwsp::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.sentiwsp, name).default
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return None
+
+
+def without_autocast(device: torch.device) -> Any:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Runs `kernel` on the device of its first argument; Triton would take the current one."""
+    if 0 in grid:
+        return
+    device = args[0].device
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        kernel[grid](*args, **options, enable_fp_fusion=True)
+
+
+def cdiv(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def row_tile(width: int, elements: int) -> dict[str, int]:
+    """A tile of whole rows with about `elements` values, at most 16 of them to a thread."""
+    columns = power_of_two(width)
+    rows = max(elements // columns, 1)
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(max(rows * columns // 512, 4), 16)}
+
+
+def reducing_programs(tiles: int) -> int:
+    """Programs for a kernel that leaves one partial sum each: enough to fill an H100 twice."""
+    return min(tiles, 264)

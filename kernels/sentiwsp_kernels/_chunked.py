@@ -1,0 +1,66 @@
+"""What the two softmax losses share: they work through a score matrix a chunk of rows at a time.
+
+A summed loss takes its gradients in the forward pass, while each chunk's scores are at hand. That
+is three matrix products, as in eager PyTorch, and the matrix is never stored. A per-row loss cannot
+know its upstream weights yet, so its backward pass goes through the chunks again.
+
+Such an op's arguments start with its three differentiable tensors and end with
+`(row_weights, summed, with_grads)`. Its results start with the loss and end with three gradients,
+which are empty unless `with_grads`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def chunk_rows(columns: int, device: torch.device, cpu_scores: int) -> int:
+    """Rows a chunk: enough for full-speed products, and a multiple of 128."""
+    scores = cpu_scores if device.type == "cpu" else 2**27
+    return max(scores // max(columns, 1) // 128, 1) * 128
+
+
+def grad_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A sum over all rows can pass the range of fp16 before the mean scales it down."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b`, kept in fp32 from the second chunk on."""
+    if total is None:
+        return a @ b
+    return total.addmm_(a, b) if a.dtype == torch.float32 else total.float().add_(a @ b)
+
+
+def wants_grads(reduction: str, *tensors: Tensor | None) -> bool:
+    tracked = any(t is not None and t.requires_grad for t in tensors)
+    return reduction != "none" and tracked and torch.is_grad_enabled()
+
+
+def register_autograd(op: Any) -> None:
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.with_grads = inputs[-1]
+        arguments = inputs[:-3]
+        ctx.constants = [None if isinstance(a, Tensor) else a for a in arguments]
+        tensors = [a if isinstance(a, Tensor) else None for a in arguments]
+        ctx.save_for_backward(*(output[-3:] if ctx.with_grads else tensors))
+
+    def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        grads, scale = ctx.saved_tensors, upstream
+        if not ctx.with_grads:
+            arguments = [c if t is None else t for t, c in zip(grads, ctx.constants, strict=True)]
+            # Weights of at most one keep a loss scaler's 65,536 inside the range of fp16.
+            scale = upstream.abs().amax() if upstream.numel() else upstream.sum()
+            weights = (upstream / scale.clamp_min(1e-30)).expand(arguments[0].shape[0])
+            with torch.no_grad():
+                grads = op(*arguments, weights, True, True)[-3:]
+        needed = ctx.needs_input_grad
+        scaled = [g * scale if need else None for g, need in zip(grads, needed, strict=False)]
+        return (*scaled, *[None] * len(ctx.constants))
+
+    torch.library.register_autograd(op, backward, setup_context=setup)

@@ -1,0 +1,107 @@
+"""Self-attention with dropout over sequences that lie end to end, with no padding.
+
+    out = dropout(softmax(q @ k.T / sqrt(dim))) @ v      within each sequence and head
+    qkv [tokens, 3, heads, dim], offsets [sequences + 1], out [tokens, heads, dim]
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _attention_reference as reference
+from . import _attention_triton as triton
+from ._arguments import INTEGERS, check, check_rows
+from ._backend import define, form_for, without_autocast
+from .dropout import row_keys
+
+MAX_HEAD_DIM = 256
+
+
+def _forward_reference(
+    qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float
+) -> tuple[Tensor, Tensor]:
+    out, _ = reference.forward(qkv, offsets, keys, site, p, keep=False)
+    return out, out.new_zeros(out.shape[:2], dtype=torch.float32)  # Only Triton needs log-sums.
+
+
+def _backward_reference(
+    qkv: Tensor, offsets: Tensor, keys: Tensor | None, out: Tensor, log_sums: Tensor,
+    upstream: Tensor, site: int, p: float,
+) -> Tensor:  # fmt: skip
+    _, kept = reference.forward(qkv, offsets, keys, site, p, keep=True)
+    return reference.backward(upstream, offsets, kept, p)
+
+
+_forward = define(
+    "varlen_attention(Tensor qkv, Tensor offsets, Tensor? keys, int site, float p)"
+    " -> (Tensor, Tensor)",
+    triton=triton.forward,
+    reference=_forward_reference,
+    fake=triton.outputs,
+)
+_backward = define(
+    "varlen_attention_backward(Tensor qkv, Tensor offsets, Tensor? keys, Tensor out,"
+    " Tensor log_sums, Tensor upstream, int site, float p) -> Tensor",
+    triton=triton.backward,
+    reference=_backward_reference,
+    fake=lambda qkv, *_: qkv.new_empty(qkv.shape),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.site, ctx.p = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _differentiate(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    return _backward(*ctx.saved_tensors, upstream, ctx.site, ctx.p), None, None, None, None
+
+
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+
+
+class _KeepProbabilities(torch.autograd.Function):
+    """The PyTorch form without its second forward pass.
+
+    The probabilities' shapes depend on the data, so a registered op cannot hand them on.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float) -> Tensor:
+        with without_autocast(qkv.device):
+            out, kept = reference.forward(qkv, offsets, keys, site, p, keep=True)
+        ctx.p = p
+        ctx.save_for_backward(offsets, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, *kept = ctx.saved_tensors
+        with without_autocast(upstream.device):
+            return reference.backward(upstream, offsets, kept, ctx.p), None, None, None, None
+
+
+def varlen_attention(
+    qkv: Tensor, offsets: Tensor, *, dropout: float = 0.0, keys: Tensor | None = None, site: int = 0
+) -> Tensor:
+    """Bidirectional attention within each sequence `offsets[i]:offsets[i + 1]` of `qkv`.
+
+    `offsets` starts at 0. Tokens past its last entry get zeros. `keys`, random int32 `[tokens]`,
+    and `site` fix the dropout mask; by default it follows torch's generator.
+    """
+    dim, device = check_rows("qkv", qkv), qkv.device
+    if qkv.dim() != 4 or qkv.shape[1] != 3 or dim > MAX_HEAD_DIM:
+        expected = f"[tokens, 3, heads, at most {MAX_HEAD_DIM}]"
+        raise ValueError(f"qkv has shape {list(qkv.shape)}; expected {expected}")
+    entries = offsets.numel() if isinstance(offsets, Tensor) else 0
+    check("offsets", offsets, (max(entries, 1),), device, INTEGERS)
+    arguments = qkv, offsets, row_keys(dropout, keys, site, qkv.shape[:1], device), site, dropout
+    traced = torch.compiler.is_compiling() or qkv.is_meta
+    if qkv.requires_grad and not traced and form_for(device) == "reference":
+        return _KeepProbabilities.apply(*arguments)
+    return _forward(*arguments)[0]

@@ -1,0 +1,100 @@
+"""Bias and exact GELU in one pass; the backward pass also sums the bias's gradient.
+
+    out = gelu(x + bias)                    x [rows, width], bias [width]
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._arguments import check, check_rows
+from ._backend import cdiv, define, jit, launch, tl
+
+_ROWS, _COLUMNS = 16, 128
+
+
+@jit
+def _kernel(
+    x: tl.tensor, bias: tl.tensor, upstream: tl.tensor, out: tl.tensor, partial: tl.tensor, count: tl.tensor, width: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The forward pass, or with `upstream` the backward pass."""
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    b = tl.load(bias + columns, columns < width, 0.0).to(tl.float32)
+    d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+        rows = (start + tl.arange(0, ROWS)).to(tl.int64)
+        at = rows[:, None] * width + columns[None, :]
+        tile = (rows < count)[:, None] & (columns < width)[None, :]
+        z = tl.load(x + at, tile, 0.0).to(tl.float32) + b[None, :]
+        below = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+        if upstream is None:
+            tl.store(out + at, z * below, tile)
+        else:
+            slope = below + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
+            dz = tl.load(upstream + at, tile, 0.0).to(tl.float32) * slope
+            tl.store(out + at, dz, tile)
+            d_bias += dz
+    if upstream is not None:
+        tl.store(partial + tl.program_id(0) * width + columns, tl.sum(d_bias, 0), columns < width)
+
+
+def _forward_triton(x: Tensor, bias: Tensor) -> Tensor:
+    out, grid = torch.empty_like(x), (cdiv(len(x), _ROWS), cdiv(len(bias), _COLUMNS))
+    launch(_kernel, grid, x, bias, None, out, None, *x.shape, ROWS=_ROWS, COLUMNS=_COLUMNS)
+    return out
+
+
+def _backward_triton(x: Tensor, bias: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    grid = min(cdiv(len(x), _ROWS), 64), cdiv(len(bias), _COLUMNS)
+    dx, partial = torch.empty_like(x), x.new_empty(grid[0], len(bias), dtype=torch.float32)
+    launch(_kernel, grid, x, bias, upstream, dx, partial, *x.shape, ROWS=_ROWS, COLUMNS=_COLUMNS)
+    return dx, partial.sum(0)
+
+
+def column_sums(x: Tensor) -> Tensor:
+    """In fp32. PyTorch already adds bf16 in fp32, and asking for it makes the CPU copy `x` first."""
+    return x.sum(0).float() if x.dtype == torch.bfloat16 else x.sum(0, dtype=torch.float32)
+
+
+def _forward_reference(x: Tensor, bias: Tensor) -> Tensor:
+    return F.gelu(x + bias.to(x.dtype))
+
+
+def _backward_reference(x: Tensor, bias: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    dx = torch.ops.aten.gelu_backward(upstream, x + bias.to(x.dtype))
+    return dx, column_sums(dx)
+
+
+_forward = define(
+    "bias_gelu(Tensor x, Tensor bias) -> Tensor",
+    triton=_forward_triton,
+    reference=_forward_reference,
+    fake=lambda x, bias: x.new_empty(x.shape),
+)
+_backward = define(
+    "bias_gelu_backward(Tensor x, Tensor bias, Tensor upstream) -> (Tensor, Tensor)",
+    triton=_backward_triton,
+    reference=_backward_reference,
+    fake=lambda x, bias, _: (x.new_empty(x.shape), x.new_empty(bias.shape, dtype=torch.float32)),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+torch.library.register_autograd(
+    _forward, lambda ctx, upstream: _backward(*ctx.saved_tensors, upstream), setup_context=_save
+)
+
+
+def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
+    """`gelu(x + bias)` for `x` `[..., H]` and `bias` `[H]`, in the dtype of `x`."""
+    width = check_rows("x", x)
+    check("bias", bias, (width,), x.device)
+    return _forward(x.reshape(-1, width), bias).view(x.shape)

@@ -1,0 +1,218 @@
+"""The end of a transformer block in one pass: bias, dropout, residual and LayerNorm.
+
+    total = residual + dropout(x + x_bias)      x, residual [rows, H]
+    out = layer_norm(total) * weight + bias     x_bias, weight, bias [H]
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import check, check_rows
+from ._backend import cdiv, define, jit, launch, reducing_programs, row_tile, tl
+from .dropout import column_keys, hash_column, keep_mask, row_keys, threshold
+from .gelu import column_sums
+
+
+@jit
+def _forward_kernel(
+    x: tl.tensor, residual: tl.tensor, x_bias: tl.tensor, weight: tl.tensor, bias: tl.tensor, keys: tl.tensor,
+    out: tl.tensor, total: tl.tensor, stats: tl.tensor, count: tl.tensor, width: tl.tensor,
+    site: tl.tensor, cut: tl.tensor, gain: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, COLUMNS)
+    inside, real = rows < count, columns < width
+    at, tile = rows[:, None] * width + columns[None, :], inside[:, None] & real[None, :]
+    v = tl.load(x + at, tile, 0.0).to(tl.float32)
+    if x_bias is not None:
+        v += tl.load(x_bias + columns, real, 0.0).to(tl.float32)[None, :]
+    if keys is not None:
+        draws = (tl.load(keys + rows, inside, 0) | 1)[:, None] * hash_column(site, columns)[None, :]
+        v = tl.where(draws >= cut, v * gain, 0.0)
+    # Round before taking the statistics, so that they describe what the backward pass reads.
+    rounded = (v + tl.load(residual + at, tile, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+    tl.store(total + at, rounded, tile)
+    v = rounded.to(tl.float32)
+    mean = tl.sum(v, 1) / width
+    v = tl.where(tile, v - mean[:, None], 0.0)
+    rstd = 1 / tl.sqrt(tl.sum(v * v, 1) / width + eps)
+    w = tl.load(weight + columns, real, 0.0).to(tl.float32)
+    b = tl.load(bias + columns, real, 0.0).to(tl.float32)
+    tl.store(out + at, v * rstd[:, None] * w[None, :] + b[None, :], tile)
+    tl.store(stats + rows, mean, inside)
+    tl.store(stats + count + rows, rstd, inside)
+
+
+@jit
+def _backward_kernel(
+    upstream: tl.tensor, total: tl.tensor, stats: tl.tensor, weight: tl.tensor, keys: tl.tensor,
+    dx: tl.tensor, d_residual: tl.tensor, partial: tl.tensor, count: tl.tensor, width: tl.tensor,
+    site: tl.tensor, cut: tl.tensor, gain: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, COLUMNS)
+    real = columns < width
+    w = tl.load(weight + columns, real, 0.0).to(tl.float32)
+    d_x_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+        rows = (start + tl.arange(0, ROWS)).to(tl.int64)
+        inside = rows < count
+        at, tile = rows[:, None] * width + columns[None, :], inside[:, None] & real[None, :]
+        g = tl.load(upstream + at, tile, 0.0).to(tl.float32)
+        rstd = tl.load(stats + count + rows, inside, 0.0)[:, None]
+        v = tl.load(total + at, tile, 0.0).to(tl.float32)
+        unit = (v - tl.load(stats + rows, inside, 0.0)[:, None]) * rstd
+        d_weight += g * unit
+        d_bias += g
+        g *= w[None, :]
+        d = (g - (tl.sum(g, 1)[:, None] + unit * tl.sum(g * unit, 1)[:, None]) / width) * rstd
+        tl.store(d_residual + at, d, tile)
+        if keys is not None:
+            row_key = tl.load(keys + rows, inside, 0) | 1
+            d = tl.where(row_key[:, None] * hash_column(site, columns)[None, :] >= cut, d * gain, 0.0)
+        tl.store(dx + at, d, tile)
+        d_x_bias += d
+    mine = partial + tl.program_id(0) * 3 * width + columns
+    tl.store(mine, tl.sum(d_x_bias, 0), real)
+    tl.store(mine + width, tl.sum(d_weight, 0), real)
+    tl.store(mine + 2 * width, tl.sum(d_bias, 0), real)
+
+
+def _forward_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(2, x.shape[0], dtype=torch.float32)
+
+
+def _forward_triton(
+    x: Tensor, residual: Tensor, x_bias: Tensor | None, weight: Tensor, bias: Tensor,
+    keys: Tensor | None, site: int, p: float, eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    outputs, tile = _forward_outputs(x), row_tile(x.shape[1], 2048)
+    launch(
+        _forward_kernel, (cdiv(len(x), tile["ROWS"]),), x, residual, x_bias, weight, bias, keys,
+        *outputs, *x.shape, site, threshold(p), 1 / (1 - p), eps, **tile,
+    )  # fmt: skip
+    return outputs
+
+
+def _backward_triton(
+    upstream: Tensor, total: Tensor, stats: Tensor, weight: Tensor,
+    keys: Tensor | None, site: int, p: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    # Three running sums a value: half the usual values to a thread keeps them in registers.
+    tile = row_tile(total.shape[1], 2048)
+    tile["num_warps"] = min(2 * tile["num_warps"], 16)
+    programs = reducing_programs(cdiv(len(total), tile["ROWS"]))
+    dx, d_residual = torch.empty_like(total), torch.empty_like(total)
+    partial = stats.new_empty(programs, 3, len(weight))
+    launch(
+        _backward_kernel, (programs,), upstream, total, stats, weight, keys, dx, d_residual,
+        partial, *total.shape, site, threshold(p), 1 / (1 - p), **tile,
+    )  # fmt: skip
+    return dx, d_residual, partial.sum(0)
+
+
+def _keep(like: Tensor, keys: Tensor, site: int, p: float) -> Tensor:
+    return keep_mask(keys[:, None], column_keys(site, like.shape[1], like.device), p, like.dtype)
+
+
+def _norm_dtype(x: Tensor) -> torch.dtype:
+    """Only the CPU's LayerNorm takes 16-bit values with fp32 weights."""
+    return x.dtype if x.is_cpu else torch.float32
+
+
+def _forward_reference(
+    x: Tensor, residual: Tensor, x_bias: Tensor | None, weight: Tensor, bias: Tensor,
+    keys: Tensor | None, site: int, p: float, eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    if x_bias is not None:
+        x = x + x_bias.to(x.dtype)
+    if keys is None:
+        total = residual + x
+    else:
+        total = torch.addcmul(residual, x, _keep(x, keys, site, p), value=1 / (1 - p))
+    out, mean, rstd = torch.native_layer_norm(
+        total.to(_norm_dtype(x)), weight.shape, weight.float(), bias.float(), eps
+    )
+    return out.to(x.dtype), total, torch.cat([mean, rstd]).view(2, len(x))
+
+
+def _backward_reference(
+    upstream: Tensor, total: Tensor, stats: Tensor, weight: Tensor,
+    keys: Tensor | None, site: int, p: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    dtype, w, mean, rstd = _norm_dtype(total), weight.float(), stats[0, :, None], stats[1, :, None]
+    # The CPU's LayerNorm sums its weights' gradients in the values' dtype, so those are taken here.
+    d = torch.ops.aten.native_layer_norm_backward(
+        upstream.to(dtype), total.to(dtype), w.shape, mean, rstd, w, w, (True, False, False)
+    )[0].to(total.dtype)
+    unit = total - mean.to(total.dtype)
+    d_weight = column_sums(unit.mul_(rstd.to(total.dtype)).mul_(upstream))
+    dx = d.clone() if keys is None else _keep(d, keys, site, p).mul_(d).mul_(1 / (1 - p))
+    return dx, d, torch.stack([column_sums(dx), d_weight, column_sums(upstream)])
+
+
+_forward = define(
+    "dropout_add_layer_norm(Tensor x, Tensor residual, Tensor? x_bias, Tensor weight, Tensor bias,"
+    " Tensor? keys, int site, float p, float eps) -> (Tensor, Tensor, Tensor)",
+    triton=_forward_triton,
+    reference=_forward_reference,
+    fake=_forward_outputs,
+)
+_backward = define(
+    "dropout_add_layer_norm_backward(Tensor upstream, Tensor total, Tensor stats, Tensor weight,"
+    " Tensor? keys, int site, float p) -> (Tensor, Tensor, Tensor)",
+    triton=_backward_triton,
+    reference=_backward_reference,
+    fake=lambda g, x, stats, *_: (x.new_empty(x.shape), x.new_empty(x.shape), stats.new_empty(3, x.shape[1])),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _, _, x_bias, weight, _, keys, ctx.site, ctx.p, _ = inputs
+    ctx.has_x_bias = x_bias is not None
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[1:], weight, keys)
+
+
+def _differentiate(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    dx, d_residual, sums = _backward(upstream, *ctx.saved_tensors, ctx.site, ctx.p)
+    d_x_bias, d_weight, d_bias = sums.unbind()
+    return dx, d_residual, d_x_bias if ctx.has_x_bias else None, d_weight, d_bias, *[None] * 4
+
+
+torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+
+
+def dropout_add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *,
+    x_bias: Tensor | None = None,
+    eps: float = 1e-12,
+    dropout: float = 0.0,
+    keys: Tensor | None = None,
+    site: int = 0,
+) -> Tensor:
+    """`layer_norm(residual + dropout(x + x_bias))` for `[..., H]`, in the wider of their dtypes.
+
+    `keys`, random int32 `[...]`, and `site` fix the dropout mask; by default it follows torch's
+    generator.
+    """
+    width, device = check_rows("x", x), x.device
+    check("residual", residual, x.shape, device)
+    check("weight", weight, (width,), device)
+    check("bias", bias, (width,), device)
+    if x_bias is not None:
+        check("x_bias", x_bias, (width,), device)
+    keys = row_keys(dropout, keys, site, x.shape[:-1], device)
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    rows = x.reshape(-1, width).to(dtype), residual.reshape(-1, width).to(dtype)
+    return _forward(*rows, x_bias, weight, bias, keys, site, dropout, eps)[0].view(x.shape)

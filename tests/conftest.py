@@ -1,0 +1,62 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+CUDA = torch.cuda.is_available()
+if not CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # One core each, for the commands that tests start too.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not CUDA and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["SENTIWSP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def clean_state(monkeypatch):
+    monkeypatch.setenv("SENTIWSP_KERNELS", "auto")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", pytest.param("triton", marks=[pytest.mark.gpu] * CUDA)])
+def form(request, monkeypatch, clean_state):
+    """Each form of the ops: Triton on the GPU if there is one, and else in the interpreter."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("SENTIWSP_KERNELS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def device(form):
+    return torch.device("cuda" if CUDA and form == "triton" else "cpu")
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("SENTIWSP_TEST_DATA")
+    if not folder:
+        pytest.skip("SENTIWSP_TEST_DATA names no folder of real data")
+    return Path(folder)
