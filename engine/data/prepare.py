@@ -1,0 +1,97 @@
+"""Writes a token store: reads in this process, and codes sentences on every core."""
+
+from __future__ import annotations
+
+import hashlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from .sentences import Recipe, SentenceCoder
+from .sources import Source
+
+Coded = tuple[np.ndarray, np.ndarray, int]
+_JOB = 2**20  # characters
+_JOBS_WORTH_A_POOL = 8
+_coder: SentenceCoder  # A worker's own.
+
+
+def _jobs(documents: Iterable[str]) -> Iterator[list[str]]:
+    job: list[str] = []
+    size = 0
+    for document in documents:
+        job.append(document)
+        size += len(document) + 1
+        if size >= _JOB:
+            yield job
+            job, size = [], 0
+    yield job
+
+
+def _start_worker(recipe: Recipe) -> None:
+    global _coder
+
+    def leave_with_parent() -> None:  # A pool's workers would outlive a `kill -9`.
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    _coder = SentenceCoder(recipe)
+
+
+def _code(job: list[str]) -> Coded:
+    return _coder(job)
+
+
+def _coded(jobs: Iterator[list[str]], recipe: Recipe) -> Generator[Coded]:
+    """Results in order, with only a few jobs in flight so that memory stays flat."""
+    first = list(islice(jobs, _JOBS_WORTH_A_POOL))
+    if len(first) < _JOBS_WORTH_A_POOL:
+        yield from map(SentenceCoder(recipe), first)
+        return
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A fork would inherit torch's threads and the lock on the store.
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), _start_worker, (recipe,)) as pool:
+        pending: deque[Future[Coded]] = deque()
+        for job in chain(first, jobs):
+            pending.append(pool.submit(_code, job))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def write_store(source: Source, recipe: Recipe, folder: Path) -> dict[str, Any]:
+    """Writes `codes.bin` and `sentences.bin`, and returns their counts and digest."""
+    digest, sentences, tokens, wordless = hashlib.sha256(), 0, 0, 0
+    with (
+        (folder / "codes.bin").open("wb") as codes_file,
+        (folder / "sentences.bin").open("wb") as records_file,
+        closing(_coded(_jobs(source.documents()), recipe)) as results,
+        tqdm(desc="preparing", unit=" sentences", unit_scale=True, delay=3, mininterval=2) as bar,
+    ):
+        for codes, records, dropped in results:
+            records["start"] = tokens + records["length"].cumsum() - records["length"]
+            codes_file.write(codes.data)
+            records_file.write(records.tobytes())
+            digest.update(codes.data)
+            sentences, tokens, wordless = sentences + len(records), tokens + len(codes), wordless + dropped
+            bar.update(len(records))
+            if source.stop_after and sentences >= source.stop_after:
+                break
+        for file in (codes_file, records_file):
+            file.flush()
+            os.fsync(file.fileno())
+    return {"sentences": sentences, "tokens": tokens, "wordless": wordless, "digest": digest.hexdigest()[:16]}

@@ -1,0 +1,72 @@
+"""Sequences laid end to end on the host, and their form as one batch for the encoder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`starts[0] .. starts[0] + lengths[0]`, then the next span, and so on."""
+    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+
+
+def padded(values: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
+    result = np.full(size, fill, values.dtype)
+    result[: len(values)] = values
+    return result
+
+
+@dataclass
+class Ragged:
+    lengths: np.ndarray  # [sequences]
+    columns: Arrays  # each [tokens]
+
+    @classmethod
+    def of(cls, **columns: Sequence[Sequence[int]]) -> Ragged:
+        lengths = np.array([len(row) for row in columns["ids"]], np.int64)
+        return cls(lengths, {n: np.fromiter(chain(*rows), np.int32) for n, rows in columns.items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Ragged]) -> Ragged:
+        columns = {n: np.concatenate([p.columns[n] for p in parts]) for n in parts[0].columns}
+        return cls(np.concatenate([part.lengths for part in parts]), columns)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    def take(self, rows: np.ndarray) -> Ragged:
+        at = spans(self.starts[rows], self.lengths[rows])
+        return Ragged(self.lengths[rows], {name: values[at] for name, values in self.columns.items()})
+
+    def packed(self, round_tokens: Callable[[int], int], sequences: int | None = None) -> Arrays:
+        """Every column with `positions`, `offsets` and each sequence's `first` token.
+
+        Filler tokens, in no sequence, and empty sequences bring the counts to the sizes asked for.
+        """
+        size, count = round_tokens(self.tokens), sequences or len(self)
+        positions = spans(np.zeros_like(self.lengths), self.lengths)
+        batch = {n: padded(values, size) for n, values in (self.columns | {"positions": positions}).items()}
+        offsets = padded(self.starts, count + 1, self.tokens).astype(np.int32)
+        return batch | {"offsets": offsets, "first": padded(self.starts, count)}
+
+
+def by_token_budget(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+    """Rows in batches of about `budget` tokens, with like lengths together."""
+    order = np.argsort(lengths, kind="stable")
+    batch = (lengths[order].cumsum() - 1) // budget
+    return np.split(order, np.flatnonzero(np.diff(batch)) + 1) if len(order) else []
