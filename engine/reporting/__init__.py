@@ -1,0 +1,1 @@
+"""What a run leaves for people to read: its report and its model card."""

@@ -1,0 +1,44 @@
+"""Fills in a run's `report.html` and a model's card."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..atomic import write_text
+from ..settings import Settings
+from .charts import charts
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,  # Users' text stays text.
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def write_report(
+    folder: Path, settings: Settings, summary: dict[str, Any], metrics: list[dict[str, float]], examples: dict[str, Any]
+) -> None:
+    page = _TEMPLATES.get_template("report.html.jinja").render(
+        settings=settings.in_force(), summary=summary, charts=charts(metrics), examples=examples,
+        refreshes=[line for line in metrics if "refresh_s" in line],
+    )  # fmt: skip
+    write_text(folder / "report.html", page)
+
+
+def _shareable(name: str | None) -> str:
+    """A card travels with the model, so it leaves out the folders of the user's machine."""
+    *before, last = (name or "").rpartition("the training text of ")
+    path = Path(last)
+    return "".join(before) + (path.name if path.exists() else last)
+
+
+def write_card(folder: Path, settings: Settings, summary: dict[str, Any], inputs: dict[str, tuple[str, str]]) -> None:
+    names = {role: _shareable(name) for role, (name, _) in inputs.items()}
+    card = _TEMPLATES.get_template("card.md.jinja").render(settings=settings, summary=summary, names=names)
+    write_text(folder / "README.md", card)

@@ -1,0 +1,1 @@
+"""The one training loop, and the devices, ranks and files that it runs on."""

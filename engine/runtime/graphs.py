@@ -1,0 +1,98 @@
+"""Runs a function of a batch, on a GPU by replaying one CUDA graph for each shape.
+
+The first batch of a shape runs eagerly, which is real work and also the warm-up that compiles its
+kernels. Capture follows and executes nothing, so it changes no weight and no gradient. Ranks meet
+shapes at different steps, so a function given here must run no collective.
+
+Graphs share one memory pool. That is safe because each result is copied out at once, and because
+nothing else is replayed between a forward pass and its backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.ragged import Arrays
+from .backend import Backend
+from .marks import mark
+
+Function = Callable[[dict[str, Tensor]], Tensor]
+Backward = Callable[[Tensor], None]
+
+
+@dataclass
+class _Captured:
+    inputs: dict[str, Tensor]
+    output: Tensor
+    forward: torch.cuda.CUDAGraph
+    upstream: Tensor | None = None
+    backward: torch.cuda.CUDAGraph | None = None
+
+
+class Graphs:
+    """Use one for each stream."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._captured: dict[Hashable, _Captured] = {}
+        self._pool = torch.cuda.graph_pool_handle() if backend.graphs else None
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def _capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread polls events, which a global capture would take for an error.
+        with torch.cuda.graph(graph, self._pool, torch.cuda.current_stream(), "thread_local"):
+            result = work()
+        return graph, result
+
+    def _replay(self, captured: _Captured, arrays: Arrays) -> Tensor:
+        for name, values in arrays.items():
+            captured.inputs[name].copy_(self._backend.staged(values), non_blocking=True)
+        captured.forward.replay()
+        return captured.output.clone()
+
+    @staticmethod
+    def _key(function: Function, arrays: Arrays, learning: bool) -> Hashable:
+        return function, learning, *((name, values.shape) for name, values in arrays.items())
+
+    @torch.no_grad()
+    def run(self, function: Function, arrays: Arrays) -> Tensor:
+        key = self._key(function, arrays, False)
+        if key in self._captured:
+            return self._replay(self._captured[key], arrays)
+        inputs = self._backend.put(arrays)
+        result = function(inputs)
+        if self._backend.graphs:
+            graph, output = self._capture(lambda: function(inputs))
+            self._captured[key] = _Captured(inputs, output, graph)
+        return result
+
+    def forward(self, function: Function, arrays: Arrays) -> tuple[Tensor, Backward]:
+        """The result, and a call that takes its gradient and adds to the weights' gradients."""
+        key = self._key(function, arrays, True)
+        captured = self._captured.get(key)
+        with mark("forward"):
+            inputs = captured.inputs if captured else self._backend.put(arrays)
+            result = self._replay(captured, arrays) if captured else function(inputs)
+
+        def backward(upstream: Tensor) -> None:
+            with mark("backward"):
+                if captured and captured.backward and captured.upstream is not None:
+                    captured.upstream.copy_(upstream)
+                    captured.backward.replay()
+                    return
+                result.backward(upstream)
+            if self._backend.graphs:
+                slot = torch.empty_like(result)
+                first, output = self._capture(lambda: function(inputs))
+                second, _ = self._capture(lambda: output.backward(slot))
+                self._captured[key] = _Captured(inputs, output.detach(), first, slot, second)
+
+        return result.detach(), backward

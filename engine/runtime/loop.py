@@ -1,0 +1,152 @@
+"""The one training loop. It reads from the device only to log and to save."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import UserError
+from . import checkpoints
+from .marks import Profile, mark
+from .optimizer import ApexAdamW, FlatAdamW
+from .phase import Phase
+from .tracking import Metrics, Tracker
+
+_SAVE_EVERY = 60  # Seconds at least; longer where saving would take over a fiftieth of the time.
+
+
+@contextmanager
+def _signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, so the step can end and be saved. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, note))
+        yield received
+
+
+class Loop:
+    def __init__(self, phase: Phase) -> None:
+        self.phase, self._ranks = phase, phase.backend.ranks
+        kind = ApexAdamW if phase.settings.optimizer == "apex" else FlatAdamW
+        self.optimizer = kind(phase.model, phase.groups, phase.backend, phase.adam_eps)
+        self._folder = Path(phase.settings.output, "checkpoints")
+        self._unread: list[Tensor] = []
+        self._window: dict[str, float] = {}  # Sums since the last log line.
+        self._totals = {"tokens": 0.0, "seconds": 0.0}
+        self._clock = time.perf_counter()
+
+    def _add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self._window[name] = self._window.get(name, 0) + amount
+
+    def step(self, step: int) -> Metrics:
+        """One update. Returns what the phase wants logged with it."""
+        phase = self.phase
+        extra = phase.before(step)
+        with mark("data"):
+            began = time.perf_counter()
+            batch = phase.batch(step)
+            self._add(steps=1, tokens=batch.tokens, data=time.perf_counter() - began)
+        sums = phase.train(batch)
+        with mark("optimizer"):
+            norm = self.optimizer.step(phase.lr(step), step + 1)
+        self._unread.append(torch.cat([sums, norm[None] / self._ranks.size]))
+        return extra | phase.after(step)
+
+    def _read(self, done: int) -> None:
+        if self._unread:
+            rows = self._ranks.sum(torch.stack(self._unread)).tolist()
+            self._unread.clear()
+            for number, row in enumerate(rows, done - len(rows) + 1):
+                if not all(map(math.isfinite, row)):
+                    raise UserError(
+                        f"The loss or its gradient is not finite at step {number}, so training has "
+                        f"stopped. Any checkpoint in {self._folder} is from before it. Lower --lr."
+                    )
+                self._add(**dict(zip((*self.phase.sums, "grad_norm"), row, strict=True)))
+        now = time.perf_counter()
+        self._add(seconds=now - self._clock)
+        self._clock = now
+
+    def _metrics(self, done: int) -> Metrics:
+        self._read(done)
+        window, self._window = self._window, {}
+        self._totals = {name: total + window[name] for name, total in self._totals.items()}
+        means = {name: window[name] / window["steps"] for name in self.phase.sums}
+        return self.phase.metrics(means) | {
+            "lr": self.phase.lr(done - 1),
+            "grad_norm": window["grad_norm"] / window["steps"],
+            "tokens_per_s": window["tokens"] / window["seconds"],
+            "memory_gib": self.phase.backend.peak_memory() / 2**30,
+            "data_wait": window["data"] / window["seconds"],
+        }
+
+    def _state(self) -> dict[str, Tensor]:
+        return self.optimizer.state() | self.phase.state()
+
+    def _save(self, done: int) -> None:
+        self._read(done)  # Raises if any update so far was not finite.
+        facts = {"window": self._window, "totals": self._totals}
+        self._ranks.on_writer(lambda: checkpoints.save(self._folder, done, self._state(), facts))
+
+    def _resume(self) -> int:
+        path = self._ranks.on_writer(lambda: checkpoints.newest(self._folder, self.phase.say))
+        if path is None:
+            return 0
+        facts = checkpoints.load(path, self._state())
+        self.optimizer.weights_changed()
+        self._window, self._totals = facts["window"], facts["totals"]
+        self.phase.say(f"resuming from step {facts['step']} ({path})")
+        return int(facts["step"])
+
+    def run(self) -> dict[str, Any]:
+        """Trains to the last step, from the newest checkpoint. Returns figures for the summary."""
+        phase, settings, ranks = self.phase, self.phase.settings, self._ranks
+        steps = range(self._resume(), phase.steps)
+        log_every = settings.log_every or min(max(phase.steps // 50, 1), 100)
+        profile = None
+        if settings.profile and ranks.writes:
+            trace = Path(settings.output, "trace.json")
+            profile = Profile(trace, phase.profile_from, steps, phase.backend.on_gpu, phase.say)
+        tracking = closing(Tracker(settings, steps.start, phase.steps)) if ranks.writes else nullcontext()
+        with tracking as tracker, _signals() as received:
+            self._clock = time.perf_counter()
+            save_at = self._clock + _SAVE_EVERY
+            for step in steps:
+                with profile.step(step) if profile else nullcontext():
+                    extra = self.step(step)
+                done = step + 1
+                if tracker:
+                    tracker.advance()
+                if extra or done % log_every == 0 or done == phase.steps:
+                    metrics = self._metrics(done) | extra
+                    if tracker:
+                        tracker.log(done, metrics)
+                began = time.perf_counter()
+                due = done % settings.save_every == 0 if settings.save_every else began > save_at
+                stop, due = ranks.any(bool(received), due and ranks.writes)
+                if stop or due or done == phase.steps:
+                    self._save(done)
+                    save_at = began + max(_SAVE_EVERY, 50 * (time.perf_counter() - began))
+                if stop:
+                    phase.say(f"stopped and saved at step {done}; the same command resumes")
+                    raise SystemExit(128 + (received[0] if received else signal.SIGTERM))
+        tokens, seconds = self._totals["tokens"], self._totals["seconds"]
+        return {"steps": phase.steps, "tokens": int(tokens), "seconds": seconds, "tokens_per_s": tokens / seconds}

@@ -1,0 +1,91 @@
+"""Where a run's figures go: the terminal, `metrics.jsonl`, and TensorBoard or W&B if asked."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ..atomic import write_text
+from ..errors import UserError, first_line
+from ..settings import Settings
+
+Metrics = dict[str, float]
+_UNPRINTED = ("step", "grad_norm", "data_wait", "lr")
+
+
+def say(text: str) -> None:
+    tqdm.write(text)
+    sys.stdout.flush()
+
+
+def check_trackers(settings: Settings) -> None:
+    for name in settings.report_to or ():
+        if find_spec(name) is None:
+            raise UserError(f"--report-to {name} needs that package. Run: pip install {name}")
+
+
+def read_metrics(folder: Path) -> list[Metrics]:
+    """A line that a crash cut short is left out."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.is_file() else []
+    return [json.loads(line) for line in lines if line.endswith("}") and line.startswith("{")]
+
+
+class Tracker:
+    """Carries on from `start`: what an earlier attempt logged after that step is dropped."""
+
+    def __init__(self, settings: Settings, start: int, steps: int) -> None:
+        folder, self._steps = Path(settings.output), steps
+        kept = [line for line in read_metrics(folder) if line["step"] <= start]
+        write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
+        self._path = folder / "metrics.jsonl"
+        self._sinks: list[Callable[[Metrics, int], object]] = []
+        self._closers: list[Callable[[], object]] = []
+        if "tensorboard" in (settings.report_to or ()):
+            self._add_tensorboard(folder, start)
+        if "wandb" in (settings.report_to or ()):
+            self._add_wandb(folder, settings.in_force())
+        # Drawn on a terminal only; log lines carry the time left for a file.
+        shown = sys.stderr.isatty()
+        self._bar = tqdm(desc=settings.phase, total=steps, initial=start, unit="step", leave=False, delay=0 if shown else 1e9, dynamic_ncols=True)
+        self._start = start
+
+    def _add_tensorboard(self, folder: Path, start: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1)
+        self._sinks.append(lambda metrics, step: [writer.add_scalar(n, v, step) for n, v in metrics.items()])
+        self._closers.append(writer.close)
+
+    def _add_wandb(self, folder: Path, config: dict[str, Any]) -> None:
+        import wandb
+
+        try:
+            run = wandb.init(dir=folder, name=str(folder), config=config, job_type=config["phase"])
+        except wandb.Error as error:
+            raise UserError(f"W&B did not start: {first_line(error)} Log in, or set WANDB_MODE=offline.") from None
+        self._sinks.append(run.log)
+        self._closers.append(run.finish)
+
+    def advance(self) -> None:
+        self._bar.update()
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step} | metrics) + "\n")
+        for sink in self._sinks:
+            sink(metrics, step)
+        left = self._bar.format_dict["elapsed"] / (step - self._start) * (self._steps - step)
+        shown = (f"{n} {v:,.0f}" if abs(v) >= 1000 else f"{n} {v:.4g}" for n, v in metrics.items() if n not in _UNPRINTED)
+        say(f"step {step}/{self._steps}  {'  '.join(shown)}  left {tqdm.format_interval(left)}")
+
+    def close(self) -> None:
+        self._bar.close()
+        for close in self._closers:
+            close()
