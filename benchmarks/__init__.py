@@ -1,0 +1,1 @@
+"""Benchmarks of the engine beside stock PyTorch. Run `python -m benchmarks`."""

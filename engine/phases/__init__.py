@@ -1,0 +1,1 @@
+"""Each phase is a model, its batches and its loss."""

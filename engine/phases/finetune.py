@@ -1,0 +1,136 @@
+"""Fine-tuning: validation after each epoch picks the weights, and the test data is scored once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.draws import Order, dropout_keys
+from ..data.files import Reading
+from ..data.labelled import Example, load_splits
+from ..data.ragged import Ragged, padded
+from ..models.bilstm import BiLSTM
+from ..models.classifiers import Labeller
+from ..models.groups import parameter_groups
+from ..models.layers import Batch, cast_shadows
+from ..models.pretrained import Pretrained
+from ..reporting.scores import score
+from ..runtime.backend import Backend
+from ..runtime.marks import mark
+from ..runtime.phase import Outcome, Phase, Step
+from ..runtime.tracking import Metrics
+from ..settings import Settings
+from .classify import model_inputs, probabilities, word_weights
+
+_IGNORED = -100
+_HEADLINE = ("accuracy", "macro_f1")
+
+
+class FinetunePhase(Phase):
+    def __init__(self, settings: Settings, source: Pretrained | None, backend: Backend, say: Callable[[str], None]) -> None:
+        super().__init__(settings, backend, say)
+        s = settings
+        splits = self.splits = load_splits(s, Reading.of(s, say))
+        self.counts = {name: len(getattr(splits, name)) for name in ("train", "valid", "test")}
+        say(
+            f"data: {splits.name}, " + ", ".join(f"{n:,} {name}" for name, n in self.counts.items())
+            + f"; labels: {', '.join(splits.labels[:20])}" + "; with aspects" * splits.has_aspects
+        )  # fmt: skip
+        self.labeller = Labeller.new(source, splits.labels, splits.has_aspects, s, say)
+        self.model = self.labeller.model.to(backend.device)
+        self.groups = parameter_groups(self.model, s.weight_decay, s.layer_decay)
+        self.encoded = {name: self._encode(getattr(splits, name)) for name in self.counts}
+        self.order, self.epoch = Order(len(splits.train), s.seed), -(-len(splits.train) // s.batch_size)
+        if s.steps is None:
+            s.fill(epochs=10 if source is None else 8 if splits.has_aspects else 4)
+        self.steps = s.steps or s.epochs * self.epoch
+        self.adam_eps = 1e-8 if source is None else self.adam_eps
+        self.inputs = {"data": (splits.name, splits.digest()), "model": (s.model, source.digest() if source else s.model)}
+        self._best = {name: weight.detach().to("cpu", copy=True) for name, weight in self.model.named_parameters()}
+        self._best_so_far = torch.tensor([-1.0, 0.0], dtype=torch.float64)  # accuracy, step
+
+    def _encode(self, examples: list[Example]) -> tuple[Ragged, np.ndarray]:
+        aspects = [e.aspect or "" for e in examples] if self.splits.has_aspects else None
+        number = {label: index for index, label in enumerate(self.splits.labels)}
+        texts = self.labeller.tokenizer.encode([e.text for e in examples], aspects, self.settings.max_length)
+        return texts, np.array([number[e.label] for e in examples], np.int64)
+
+    def rows(self, step: int) -> np.ndarray:
+        size, total = self.settings.batch_size, len(self.splits.train)
+        epoch, place = divmod(step, self.epoch)
+        return self.order.take(epoch * total + place * size, min(size, total - place * size))
+
+    def batch(self, step: int) -> Step:
+        rows, (everything, labels) = self.rows(step), self.encoded["train"]
+        texts, passes = everything.take(rows), []
+        texts.columns["keys"] = dropout_keys(self.settings.seed, step, texts.tokens)
+        for part in self.backend.micro_batches(texts.lengths):
+            batch = model_inputs(self.model, texts.take(part), self.backend)
+            batch["labels"] = padded(labels[rows[part]], len(batch["first"]), _IGNORED)
+            passes.append(batch | {"count": np.array([len(rows)], np.float32)})
+        return Step(passes, texts.tokens)
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits = self.model(batch, self.backend.dtype)
+        return F.cross_entropy(logits, batch["labels"], reduction="sum") / batch["count"]
+
+    def train(self, step: Step) -> Tensor:
+        return self.accumulate(self.loss, step)
+
+    def _score(self, split: str) -> tuple[dict[str, Any], np.ndarray]:
+        texts, truth = self.encoded[split]
+        with mark("evaluation"):
+            scores = probabilities(self.model, len(self.splits.labels), texts, self.backend)
+        return score(truth, scores.argmax(1), self.splits.labels), scores
+
+    def after(self, step: int) -> Metrics:
+        done = step + 1
+        if done % self.epoch and done != self.steps:
+            return {}
+        result = self._score("valid")[0]
+        if result["accuracy"] >= self._best_so_far[0]:  # A tie goes to the model that trained longer.
+            self._best_so_far.copy_(torch.tensor([result["accuracy"], done], dtype=torch.float64))
+            for name, weight in self.model.named_parameters():
+                self._best[name].copy_(weight.detach())
+        return {"epoch": done / self.epoch} | {f"valid_{name}": result[name] for name in _HEADLINE}
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"best/{name}": weight for name, weight in self._best.items()} | {"best": self._best_so_far}
+
+    def _examples(self, split: str, scores: np.ndarray) -> dict[str, Any]:
+        examples, labels = getattr(self.splits, split), self.splits.labels
+        texts, truth = self.encoded[split]
+        wrong = np.flatnonzero(scores.argmax(1) != truth)
+        worst = wrong[np.argsort(-scores[wrong].max(1))[:10]]
+        shown: dict[str, Any] = {"mistakes": [(examples[n], labels[scores[n].argmax()], scores[n].max()) for n in worst]}
+        if isinstance(self.model, BiLSTM) and self.model.score is not None:
+            rows = np.linspace(0, len(texts) - 1, min(len(texts), 8)).astype(int)
+            weights = word_weights(self.model, texts.take(rows), self.labeller.tokenizer.pieces, self.backend)
+            shown["attention"] = [(labels[scores[n].argmax()], words) for n, words in zip(rows, weights, strict=True)]
+        return shown
+
+    def finish(self) -> Outcome:
+        self.model.load_state_dict(self._best)
+        cast_shadows(self.model, self.backend.dtype)
+        summary: dict[str, Any] = {
+            "labels": self.splits.labels,
+            "examples": self.counts,
+            "left_out": self.splits.left_out,
+            "test_texts_in_train": self.splits.shared_with_test(),
+            "best_epoch": self._best_so_far[1].item() / self.epoch,
+            "test": None,
+        }
+        for split in ("valid", "test") if self.splits.test else ("valid",):
+            result, scores = self._score(split)
+            summary[split] = {name: result[name] for name in _HEADLINE}
+        summary["one_class"] = result["one_class"]
+        return Outcome(summary, self._examples(split, scores) | {"scores": result, "split": split})
+
+    def export(self, folder: Path) -> None:
+        self.labeller.export(folder / "model")

@@ -1,0 +1,38 @@
+"""What `engine.evaluate` and `engine.predict` share: their flags, and opening the model."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from .arguments import READING, RUNNING, add_flags, given_settings
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .data.files import Reading
+    from .inference import Model
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)  # Standard output is for results.
+
+
+def model_parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"python -m engine.{command}", description=description, allow_abbrev=False)
+    parser.add_argument("--model", metavar="DIR", required=True, help="a fine-tuned model's folder")
+    add_flags(parser, (*READING, *RUNNING))
+    return parser
+
+
+def open_classifier(arguments: argparse.Namespace) -> tuple[Model, Reading]:
+    settings = Settings(**given_settings(arguments) | {"no_cuda_graphs": True})
+    from .data.files import Reading
+    from .inference import Model
+    from .runtime.backend import Backend
+
+    Backend.for_command(settings)
+    model = Model.open(settings.model, settings.device, settings.precision)
+    model.check_classifier()
+    note(f"model: {model.name}, {model.backend.describe()}")
+    return model, Reading.of(settings, note)

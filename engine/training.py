@@ -1,0 +1,144 @@
+"""Runs each phase of a command: check everything, claim the folder, train, export."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .data.files import Reading
+from .data.labelled import load_splits
+from .errors import UserError
+from .models.pretrained import Pretrained
+from .phases.finetune import FinetunePhase
+from .phases.pairs import Pairs
+from .phases.sentence import SentencePhase
+from .phases.start import fill_defaults, open_model
+from .phases.word import WordPhase
+from .reporting.pages import write_card, write_report
+from .runtime import tracking
+from .runtime.backend import Backend
+from .runtime.loop import Loop
+from .runtime.phase import Phase
+from .runtime.ranks import Ranks, restarts
+from .runtime.run_folder import RunFolder
+from .settings import SPECS, Settings
+
+PHASES: dict[str, Any] = {"word": WordPhase, "sentence": SentencePhase, "finetune": FinetunePhase}
+Say = Callable[[str], None]
+
+
+def quiet(_: str) -> None:
+    pass
+
+
+@contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        ran_out = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not ran_out and "can't allocate memory" not in str(error):
+            raise
+        raise UserError(
+            "The device ran out of memory. Pass --micro-batch-size N or --activation-checkpointing, "
+            "which give the same result and can be added to resume, or lower --batch-size or --max-length."
+        ) from None
+
+
+def _check_later(settings: Settings, source: Pretrained, preset: str) -> None:
+    """Bad input to a later phase must not wait for the phases before it."""
+    trial = replace(settings, preset=settings.preset or preset)
+    fill_defaults(trial, source)
+    tracking.check_trackers(trial)
+    if trial.phase == "sentence":
+        Pairs(trial, source.tokenizer, quiet)
+    else:
+        load_splits(trial, Reading.of(trial, quiet))
+
+
+def build_phase(settings: Settings, backend: Backend, say: Say = quiet, later: tuple[Settings, ...] = ()) -> Phase:
+    """Loads the model and the data, and fills in every setting that was left open."""
+    source = open_model(settings, backend.on_gpu)
+    fill_defaults(settings, source)
+    described = f"{source.name}, preset: {settings.preset}" if source else settings.model
+    say(f"phase: {settings.phase}, model: {described}")
+    say(f"{backend.describe()}, optimizer: {settings.optimizer}")
+    for each in later:
+        assert source is not None
+        _check_later(each, source, settings.preset)
+    phase: Phase = PHASES[settings.phase](settings, source, backend, say)
+    say(f"steps: {phase.steps:,}, batch: {settings.batch_size:,}, lr: {settings.lr:g}, output: {settings.output}")
+    return phase
+
+
+def _conclusion(summary: dict[str, Any], say: Say) -> None:
+    if summary.get("test_texts_in_train"):
+        say(f"warning: {summary['test_texts_in_train']:,} test texts are also in the training data")
+    if summary.get("one_class"):
+        say("warning: the model predicts one class for every text; train longer or change --lr")
+    for split in ("valid", "test"):
+        if scores := summary.get(split):
+            say(f"{split} accuracy: {scores['accuracy']:.4f}, macro-F1: {scores['macro_f1']:.4f}")
+
+
+def _run(settings: Settings, backend: Backend, later: tuple[Settings, ...], say: Say) -> dict[str, Any]:
+    folder, others, ranks = RunFolder(settings.output), [RunFolder(s.output) for s in later], backend.ranks
+    overwrite = settings.overwrite and restarts() == 0  # A launcher's restart resumes.
+    tracking.check_trackers(settings)
+    if not overwrite and not settings.model:  # The default follows the device, which may change.
+        settings.fill(preset=ranks.on_writer(folder.stored).get("settings", {}).get("preset"))
+    phase = build_phase(settings, backend, say, later)
+    loop = Loop(phase)
+
+    def begin() -> dict[str, Any] | None:
+        named = [getattr(settings, name) for name, spec in SPECS.items() if spec.source]
+        reads = [value for value in named if isinstance(value, str)]
+        for each in [folder, *others]:
+            each.claim(reads)
+        for each in [*reversed(others), folder] if overwrite else []:
+            each.clear()
+        folder.begin(settings, phase.inputs)
+        return folder.summary()
+
+    def publish() -> None:
+        phase.export(folder.path)
+        write_card(folder.path / "model", settings, summary, phase.inputs)
+        write_report(folder.path, settings, summary, tracking.read_metrics(folder.path), outcome.examples)
+        folder.finish(summary)
+
+    try:
+        if finished := ranks.on_writer(begin):
+            say(f"{folder.path} is already finished; pass --overwrite to train it again")
+            return finished
+        summary = {"phase": settings.phase} | loop.run()
+        outcome = phase.finish()
+        summary |= outcome.summary
+        ranks.on_writer(publish)
+    finally:
+        for each in [folder, *others]:
+            each.release()
+    say(f"done: {folder.path / 'model'} and {folder.path / 'report.html'}")
+    return summary
+
+
+def train(runs: list[Settings], say: Say = tracking.say) -> dict[str, Any]:
+    """Each phase starts from the model of the one before it. Returns the last one's summary."""
+    ranks = Ranks.join(Backend.for_command(runs[0]).device)
+    say, first_model = say if ranks.writes else quiet, runs[0].model
+    for number, settings in enumerate(runs):
+        if number:
+            settings.overwrite = False  # The first phase has cleared every folder.
+            if settings.model == first_model:
+                settings.model, settings.from_scratch = str(Path(runs[number - 1].output, "model")), False
+                settings.fill(preset=runs[0].preset)
+        backend = replace(Backend.for_command(settings), ranks=ranks)
+        with _memory_explained():
+            summary = _run(settings, backend, () if number else tuple(runs[1:]), say)
+        _conclusion(summary, say)
+    ranks.leave()
+    return summary
