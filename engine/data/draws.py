@@ -13,7 +13,6 @@ class Purpose(IntEnum):  # A stored run depends on these numbers.
     MASK = 2
     REPLACE = 3
     DROPOUT = 4
-    NEGATIVES = 5
     SPLIT = 6
 
 

@@ -168,7 +168,7 @@ def _hold_out(name: str, examples: list[Example]) -> tuple[list[Example], list[E
     return [e for t, e in pairs if t not in held], [e for t, e in pairs if t in held]
 
 
-def _semeval_files(task: str, folder: str | None) -> dict[str, Path]:
+def semeval_files(task: str, folder: str | None) -> dict[str, Path]:
     if folder is None:
         raise UserError(f"--task {task} needs your copy of SemEval-2014 Task 4. Pass --task-folder.")
     root, domain = Path(folder), "lap" if task == "lap14" else "rest"
@@ -196,7 +196,7 @@ def load_splits(settings: Settings, reading: Reading) -> Splits:
     if task == "mr":
         paths = {split: ASSETS / "mr" / f"{split}.tsv" for split in named}
     elif task in ("lap14", "res14"):
-        paths = _semeval_files(task, settings.task_folder)
+        paths = semeval_files(task, settings.task_folder)
     sources: dict[str, tuple[object, Iterable[tuple[Table, Reading]]]]
     sources = {split: (path, labelled_tables(path, reading)) for split, path in paths.items()}
     if task in HUB_TASKS:

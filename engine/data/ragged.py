@@ -10,6 +10,7 @@ from itertools import chain
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+IGNORED = -100  # The label of a filler row, which the losses skip.
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from torch import nn
 
-
-class Group(NamedTuple):
-    decay: float
-    lr_scale: float
-    shadowed: bool
+from ..runtime.optimizer import Group
 
 
 def parameter_groups(model: nn.Module, weight_decay: float, layer_decay: float = 1.0) -> dict[str, Group]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..data.draws import Order, dropout_keys
 from ..data.files import Reading
 from ..data.labelled import Example, load_splits
-from ..data.ragged import Ragged, padded
+from ..data.ragged import IGNORED, Ragged, padded
 from ..models.bilstm import BiLSTM
 from ..models.classifiers import Labeller
 from ..models.groups import parameter_groups
@@ -28,7 +28,6 @@ from ..runtime.tracking import Metrics
 from ..settings import Settings
 from .classify import model_inputs, probabilities, word_weights
 
-_IGNORED = -100
 _HEADLINE = ("accuracy", "macro_f1")
 
 
@@ -72,7 +71,7 @@ class FinetunePhase(Phase):
         texts.columns["keys"] = dropout_keys(self.settings.seed, step, texts.tokens)
         for part in self.backend.micro_batches(texts.lengths):
             batch = model_inputs(self.model, texts.take(part), self.backend)
-            batch["labels"] = padded(labels[rows[part]], len(batch["first"]), _IGNORED)
+            batch["labels"] = padded(labels[rows[part]], len(batch["first"]), IGNORED)
             passes.append(batch | {"count": np.array([len(rows)], np.float32)})
         return Step(passes, texts.tokens)
 

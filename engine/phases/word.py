@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data.corpus import open_corpus
 from ..data.draws import Order, Purpose, dropout_keys, generator
 from ..data.masking import choose_words, token_ids
-from ..data.ragged import Arrays, Ragged, padded
+from ..data.ragged import IGNORED, Arrays, Ragged, padded
 from ..models.electra import Electra, find_generator
 from ..models.groups import parameter_groups
 from ..models.layers import Batch
@@ -24,7 +24,6 @@ from ..runtime.tracking import Metrics
 from ..settings import Settings
 from .start import check_length
 
-_IGNORED = -100
 
 
 class WordPhase(Phase):
@@ -68,7 +67,7 @@ class WordPhase(Phase):
         size = self.backend.round_tokens(len(chosen))
         return batch | {
             "rows": padded(chosen, size),
-            "labels": padded(batch["original"][chosen], size, _IGNORED),
+            "labels": padded(batch["original"][chosen], size, IGNORED),
             "uniform": padded(batch["uniform"][chosen], size),
             "slot": np.maximum(batch["chosen"].cumsum() - 1, 0),  # A chosen token's place in `rows`.
             "real": np.arange(len(batch["ids"])) < sentences.tokens,

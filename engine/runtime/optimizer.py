@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,12 @@ from .graphs import Graphs
 
 CLIP = 1.0
 _ALIGN = 1024  # Values. Aligned weights keep cuBLAS on its fast kernels.
-Group = tuple[float, float, bool]  # weight decay, lr scale, whether it has a shadow
+
+
+class Group(NamedTuple):
+    decay: float
+    lr_scale: float
+    shadowed: bool  # Whether the weight has a 16-bit copy.
 
 
 def linear_schedule(step: int, steps: int, warmup: float) -> float:
@@ -35,13 +40,13 @@ class FlatAdamW:
         self._places: dict[str, tuple[slice, torch.Size]] = {}
         self._segments: list[tuple[slice, Group]] = []
         size = shadowed = 0
-        for group, names in groupby(sorted(weights, key=lambda n: (not groups[n][2], groups[n])), groups.__getitem__):
+        for group, names in groupby(sorted(weights, key=lambda n: (not groups[n].shadowed, groups[n])), groups.__getitem__):
             start = size
             for name in names:
                 self._places[name] = slice(size, size + weights[name].numel()), weights[name].shape
                 size += -(-weights[name].numel() // _ALIGN) * _ALIGN
             self._segments.append((slice(start, size), group))
-            shadowed = size if group[2] and backend.dtype != torch.float32 else shadowed
+            shadowed = size if group.shadowed and backend.dtype != torch.float32 else shadowed
         self._weights = torch.zeros(size, device=backend.device)
         for name, view in self._views(self._weights).items():
             weights[name].data = view.copy_(weights[name].detach())
@@ -91,7 +96,7 @@ class ApexAdamW(FlatAdamW):
 
     def __init__(self, model: nn.Module, groups: Mapping[str, Group], backend: Backend, eps: float = 1e-6) -> None:
         super().__init__(model, groups, backend, eps)
-        parts = [{"params": [self._weights[at]], "weight_decay": group[0]} for at, group in self._segments]
+        parts = [{"params": [self._weights[at]], "weight_decay": group.decay} for at, group in self._segments]
         try:
             from apex.optimizers import FusedAdam
 

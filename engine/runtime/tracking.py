@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,9 +53,8 @@ class Tracker:
         if "wandb" in (settings.report_to or ()):
             self._add_wandb(folder, settings.in_force())
         # Drawn on a terminal only; log lines carry the time left for a file.
-        shown = sys.stderr.isatty()
-        self._bar = tqdm(desc=settings.phase, total=steps, initial=start, unit="step", leave=False, delay=0 if shown else 1e9, dynamic_ncols=True)
-        self._start = start
+        self._bar = tqdm(desc=settings.phase, total=steps, initial=start, unit="step", leave=False, disable=None, dynamic_ncols=True)
+        self._start, self._began = start, time.perf_counter()
 
     def _add_tensorboard(self, folder: Path, start: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -81,7 +81,7 @@ class Tracker:
             file.write(json.dumps({"step": step} | metrics) + "\n")
         for sink in self._sinks:
             sink(metrics, step)
-        left = self._bar.format_dict["elapsed"] / (step - self._start) * (self._steps - step)
+        left = (time.perf_counter() - self._began) / (step - self._start) * (self._steps - step)
         shown = (f"{n} {v:,.0f}" if abs(v) >= 1000 else f"{n} {v:.4g}" for n, v in metrics.items() if n not in _UNPRINTED)
         say(f"step {step}/{self._steps}  {'  '.join(shown)}  left {tqdm.format_interval(left)}")
 
