@@ -20,12 +20,21 @@ def _count(text: str) -> int:
 
 
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m benchmarks", description="Time the engine beside its baselines.", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description="Time the engine beside its baselines.",
+        allow_abbrev=False,
+    )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(SPEED)} (all of these), or quality")
     add("--quick", action="store_true", help="fewer cases and rounds, and no torch.compile")
     add("--json", type=Path, metavar="F", help="also write the results there")
-    add("--data", type=Path, metavar="F", help="text to pre-train on, and to cut batches from (the bundled sample)")
+    add(
+        "--data",
+        type=Path,
+        metavar="F",
+        help="text to pre-train on, and to cut batches from (the bundled sample)",
+    )
     add("--preset", choices=PRESETS, help="only this model size")
     add("--case", metavar="TEXT", help="only the cases with this in their names")
     add("--no-compile", action="store_true", help="leave out the torch.compile baselines")
@@ -33,17 +42,35 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("quality").add_argument
     add("--model", metavar="ID_OR_DIR", help="the model to start from (the preset's)")
     add("--config", metavar="FILE.toml", help="training settings, in a table for each phase")
-    add("--task-folder", type=Path, metavar="DIR", help="holds SemEval's files, and a folder with train.* and test.* for each other task")
+    add(
+        "--task-folder",
+        type=Path,
+        metavar="DIR",
+        help="holds SemEval's files, and a folder with train.* and test.* for each other task",
+    )
     add("--tasks", nargs="+", metavar="NAME", help="of those, or of --task's (all that are found)")
-    add("--only", nargs="+", choices=("word", "sentence", "both", "control", "none"), help="of the variants")
+    add(
+        "--only",
+        nargs="+",
+        choices=("word", "sentence", "both", "control", "none"),
+        help="of the variants",
+    )
     add("--seeds", type=_count, default=5, metavar="N", help="fine-tuning runs for each score (5)")
     add("--split", choices=("test", "valid"), default="test", help="use valid to choose settings")
-    add("--output", type=Path, default=Path("runs/quality"), metavar="DIR", help="the same command resumes it (runs/quality)")
+    add(
+        "--output",
+        type=Path,
+        default=Path("runs/quality"),
+        metavar="DIR",
+        help="the same command resumes it (runs/quality)",
+    )
     for setting in SWEEPS:
         add(flag(setting), nargs="+", metavar="V", help="a variant for each value")
     options = parser.parse_args(argv)
     if unknown := [name for name in options.names if name not in (*SPEED, "quality")]:
-        parser.error(f"there is no benchmark {unknown[0]}. Choose from {', '.join(SPEED)}, quality.")
+        parser.error(
+            f"there is no benchmark {unknown[0]}. Choose from {', '.join(SPEED)}, quality."
+        )
     if options.quick and "quality" in options.names:
         parser.error("quality has no --quick form. Lower --seeds, or name fewer --tasks.")
     return options

@@ -49,7 +49,17 @@ _PAPER = {
         (96.26, 59.32, 98.25, 71.69, 92.41, 88.75, 83.69),
     ],
 }
-_STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # 97.5%, from 1 degree of freedom
+_STUDENT = (
+    12.706,
+    4.303,
+    3.182,
+    2.776,
+    2.571,
+    2.447,
+    2.365,
+    2.306,
+    2.262,
+)  # 97.5%, from 1 degree of freedom
 
 
 def interval(values: list[float]) -> tuple[float, float | None]:
@@ -61,7 +71,11 @@ def interval(values: list[float]) -> tuple[float, float | None]:
 
 
 def _variants(options: Namespace) -> dict[str, Recipe]:
-    variants = {name: r for name, r in ABLATION.items() if not r or not options.only or name.split()[0].rstrip(":") in options.only}
+    variants = {
+        name: r
+        for name, r in ABLATION.items()
+        if not r or not options.only or name.split()[0].rstrip(":") in options.only
+    }
     for setting in SWEEPS:
         for value in getattr(options, setting) or ():
             swept = [flag(setting), value]
@@ -101,7 +115,10 @@ class _Runs:
         """The flag that names the model at the recipe's end."""
         start = self._start
         for phase, flags in recipe.items():
-            folder, _ = self._train(["--phase", phase, f"--data={self._corpus}", "--no-split", *start, *flags], self._text)
+            folder, _ = self._train(
+                ["--phase", phase, f"--data={self._corpus}", "--no-split", *start, *flags],
+                self._text,
+            )
             start = [f"--model={folder / 'model'}"]
         return start
 
@@ -112,15 +129,23 @@ class _Runs:
 def run(options: Namespace) -> dict[str, Any]:
     tasks, variants = find_tasks(options.task_folder, options.tasks), _variants(options)
     runs = _Runs(options, tasks)
-    say(f"tasks: {', '.join(tasks)}; {runs.left_out:,} held-out sentences were kept out of pre-training")
+    say(
+        f"tasks: {', '.join(tasks)}; {runs.left_out:,} held-out sentences were kept out of pre-training"
+    )
     scores: dict[str, dict[str, list[float]]] = {}
     for variant, recipe in variants.items():
         start, scores[variant] = runs.pretrain(recipe), {}
         for task, flags in tasks.items():
             summaries = [runs.finetune(start, flags, seed) for seed in range(options.seeds)]
-            scores[variant][task] = found = [round(100 * s[options.split]["accuracy"], 3) for s in summaries]
+            scores[variant][task] = found = [
+                round(100 * s[options.split]["accuracy"], 3) for s in summaries
+            ]
             say(f"{variant}, {task}: {' '.join(f'{score:.1f}' for score in found)}")
-    return {"model": options.model or options.preset or "tiny", "split": options.split, "accuracy": scores}
+    return {
+        "model": options.model or options.preset or "tiny",
+        "split": options.split,
+        "accuracy": scores,
+    }
 
 
 def rows(result: dict[str, Any]) -> list[list[str]]:
@@ -137,10 +162,24 @@ def rows(result: dict[str, Any]) -> list[list[str]]:
     tasks = list(result["accuracy"][BASELINE])
     table = [[f"{result['split']} accuracy, {result['model']}", *tasks, "gain"]]
     for variant, by_task in result["accuracy"].items():
-        gains = [ours - theirs for ours, theirs in zip(means[variant], means[BASELINE], strict=True)]
-        table.append([variant, *map(shown, by_task.values()), "" if variant == BASELINE else shown(gains, "+")])
+        gains = [
+            ours - theirs for ours, theirs in zip(means[variant], means[BASELINE], strict=True)
+        ]
+        table.append(
+            [
+                variant,
+                *map(shown, by_task.values()),
+                "" if variant == BASELINE else shown(gains, "+"),
+            ]
+        )
     for size, figures in _PAPER.items() if result["split"] == "test" else ():
         for variant, row in zip(ABLATION, figures, strict=False):
             paper = dict(zip(_PAPER_TASKS, row, strict=True))
-            table.append([f"the paper, {size}: {variant}", *(f"{paper[t]:.1f}" if t in paper else "" for t in tasks), ""])
+            table.append(
+                [
+                    f"the paper, {size}: {variant}",
+                    *(f"{paper[t]:.1f}" if t in paper else "" for t in tasks),
+                    "",
+                ]
+            )
     return table

@@ -23,15 +23,24 @@ def find_tasks(folder: Path | None, names: list[str] | None) -> Tasks:
     """MR, SemEval's files under `folder`, and each of its folders with a train and a test file."""
     found = {"mr": ["--task", "mr"]}
     for part in sorted(folder.iterdir()) if folder else []:
-        stems = {file.name.lower().partition(".")[0].replace("dev", "valid"): file for file in part.glob("*.*")}
+        stems = {
+            file.name.lower().partition(".")[0].replace("dev", "valid"): file
+            for file in part.glob("*.*")
+        }
         if {"train", "test"} <= stems.keys():
-            found[part.name] = [f"--{split}={stems[split]}" for split in ("train", "valid", "test") if split in stems]
+            found[part.name] = [
+                f"--{split}={stems[split]}"
+                for split in ("train", "valid", "test")
+                if split in stems
+            ]
     for task in ("lap14", "res14") if folder else ():
         with suppress(UserError):
             semeval_files(task, str(folder))
             found[task] = ["--task", task, f"--task-folder={folder}"]
     if unknown := [name for name in names or () if name not in (*found, *TASKS)]:
-        raise UserError(f"There is no task {unknown[0]}. Choose from {', '.join(dict.fromkeys([*found, *TASKS]))}.")
+        raise UserError(
+            f"There is no task {unknown[0]}. Choose from {', '.join(dict.fromkeys([*found, *TASKS]))}."
+        )
     return {name: found.get(name, ["--task", name]) for name in names or found}
 
 
@@ -46,7 +55,9 @@ def write_corpus(path: Path, tasks: Tasks, data: Path | None) -> int:
     Those in any task's validation or test data are left out, and their number is returned.
     """
     split, reading = sentence_splitter(), Reading(note=quiet)
-    splits = [load_splits(parse(["--phase", "finetune", *flags])[0], reading) for flags in tasks.values()]
+    splits = [
+        load_splits(parse(["--phase", "finetune", *flags])[0], reading) for flags in tasks.values()
+    ]
     held = {
         _letters(part) for each in splits for example in each.valid + each.test
         for part in (example.text, *split(example.text))
@@ -54,11 +65,15 @@ def write_corpus(path: Path, tasks: Tasks, data: Path | None) -> int:
     texts = [example.text for each in splits for example in each.train]
     if data:
         tables = [read_table(file, reading) for file in data_files(data, quiet)]
-        texts = [table.text(row, table.text_column(reading)) for table in tables for row in table.rows]
+        texts = [
+            table.text(row, table.text_column(reading)) for table in tables for row in table.rows
+        ]
     kept, left_out = [], 0
     for text in dict.fromkeys(texts):
         parts = split(text)
-        safe = [] if _letters(text) in held else [part for part in parts if _letters(part) not in held]
+        safe = (
+            [] if _letters(text) in held else [part for part in parts if _letters(part) not in held]
+        )
         kept += [" ".join(part.split()) for part in safe]
         left_out += len(parts) - len(safe)
     write_text(path, "".join(f"{sentence}\n" for sentence in kept))

@@ -27,7 +27,9 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
         if spec.kind is not bool:
             options = {"type": spec.kind, "nargs": spec.count, "choices": spec.choices or None}
             options["help"] = spec.help if default is None else f"{spec.help} ({default})"
-            options["metavar"] = None if spec.choices else {int: "N", float: "X"}.get(spec.kind, "S")
+            options["metavar"] = (
+                None if spec.choices else {int: "N", float: "X"}.get(spec.kind, "S")
+            )
         groups[spec.phases].add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
 
@@ -41,7 +43,9 @@ def _checked(name: str, value: Any, where: str) -> Any:
         return _checked_item(name, value, where)
     values = value if isinstance(value, list) else [value]
     if not values or spec.count not in ("+", len(values)):
-        raise UserError(f"{where} takes {'one or more' if spec.count == '+' else spec.count} values.")
+        raise UserError(
+            f"{where} takes {'one or more' if spec.count == '+' else spec.count} values."
+        )
     return [_checked_item(name, item, where) for item in values]
 
 
@@ -54,7 +58,9 @@ def _checked_item(name: str, value: Any, where: str) -> Any:
         raise UserError(f"{where} is {value!r}. It must be {kinds[spec.kind]}.")
     if spec.choices and value not in spec.choices:
         raise UserError(f"{where} is {value!r}. Choose from {', '.join(spec.choices)}.")
-    if spec.kind in (int, float) and not (spec.low <= value <= spec.high and (value or not spec.positive)):
+    if spec.kind in (int, float) and not (
+        spec.low <= value <= spec.high and (value or not spec.positive)
+    ):
         low = "above 0" if spec.positive else f"at least {spec.low}"
         raise UserError(f"{where} is {value}. It must be {low} and at most {spec.high:,}.")
     return value
@@ -84,21 +90,26 @@ def _read_config(path: str) -> dict[str, dict[str, Any]]:
 def _check_together(s: Settings) -> None:
     low, high = s.sentiment_share
     mining = s.phase == "sentence" and s.steps != 0
-    conflicts = {
-        "--steps is 0, so there is nothing to train.": s.steps == 0 and (s.phase != "sentence" or s.inbatch_steps == 0),
-        f"--negatives is {s.negatives}, above --top-k {s.top_k}. Lower the first or raise the second.": mining and s.negatives > s.top_k,
-        f"--sentiment-share {low} {high} is empty. Give the lower share first.": low > high,
-        "--batch-size is 1, which leaves the warm-up no negatives.": s.phase == "sentence" and s.batch_size == 1 and s.inbatch_steps != 0,
-        "--loss pairwise needs --similarity cosine.": s.loss == "pairwise" and s.similarity == "dot",
-        "--index needs FAISS. Leave out --search torch.": s.index and s.search == "torch",
-        "--mask-share and --p-w are both 0, so nothing would be masked.": s.mask_share == s.p_w == 0,
-        "--task brings its own data. Leave out --train, --valid and --test.": s.task and (s.train or s.valid or s.test),
-        "--valid and --test need --train.": (s.valid or s.test) and not s.train,
-        "--steps and --epochs both set the length of fine-tuning. Give one.": s.steps and s.epochs,
-        f"--model {s.model} is only for --phase finetune.": s.model in LSTMS and s.phase != "finetune",
-        "--from-scratch takes its shapes from --preset. Leave out --model and --generator.": s.from_scratch and (s.generator or s.model not in (None, *LSTMS)),
-    }  # fmt: skip
-    for message, holds in conflicts.items():
+    conflicts = [
+        (s.steps == 0 and (s.phase != "sentence" or s.inbatch_steps == 0),
+         "--steps is 0, so there is nothing to train."),
+        (mining and s.negatives > s.top_k,
+         f"--negatives is {s.negatives}, above --top-k {s.top_k}. Lower the first or raise the second."),
+        (low > high, f"--sentiment-share {low} {high} is empty. Give the lower share first."),
+        (s.phase == "sentence" and s.batch_size == 1 and s.inbatch_steps != 0,
+         "--batch-size is 1, which leaves the warm-up no negatives."),
+        (s.loss == "pairwise" and s.similarity == "dot", "--loss pairwise needs --similarity cosine."),
+        (s.index and s.search == "torch", "--index needs FAISS. Leave out --search torch."),
+        (s.mask_share == s.p_w == 0, "--mask-share and --p-w are both 0, so nothing would be masked."),
+        (s.task and (s.train or s.valid or s.test),
+         "--task brings its own data. Leave out --train, --valid and --test."),
+        ((s.valid or s.test) and not s.train, "--valid and --test need --train."),
+        (s.steps and s.epochs, "--steps and --epochs both set the length of fine-tuning. Give one."),
+        (s.model in LSTMS and s.phase != "finetune", f"--model {s.model} is only for --phase finetune."),
+        (s.from_scratch and (s.generator or s.model not in (None, *LSTMS)),
+         "--from-scratch takes its shapes from --preset. Leave out --model and --generator."),
+    ]  # fmt: skip
+    for holds, message in conflicts:
         if holds:
             raise UserError(message)
 

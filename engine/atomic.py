@@ -37,12 +37,16 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     with replacing(path) as partial:
         try:
-            save_file({name: t.detach().contiguous() for name, t in tensors.items()}, partial, metadata)
+            save_file(
+                {name: t.detach().contiguous() for name, t in tensors.items()}, partial, metadata
+            )
         except SafetensorError as error:
             raise OSError(f"{path} can't be written: {error}") from None

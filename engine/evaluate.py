@@ -23,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     from .reporting.scores import score
 
     left_out: Counter[str] = Counter()
-    examples = read_examples(arguments.test, labelled_tables(Path(arguments.test), reading), left_out)
+    examples = read_examples(
+        arguments.test, labelled_tables(Path(arguments.test), reading), left_out
+    )
     examples = with_known_labels(arguments.test, examples, model.labels)
     aspects = [e.aspect for e in examples if e.aspect is not None]
     if 0 < len(aspects) < len(examples):

@@ -30,7 +30,12 @@ def _strings(name: str, values: Iterable[str]) -> list[str]:
 
 class Model:
     def __init__(self, name: str, labeller: Labeller, backend: Backend) -> None:
-        self.name, self.labels, self.backend, self._labeller = name, labeller.labels, backend, labeller
+        self.name, self.labels, self.backend, self._labeller = (
+            name,
+            labeller.labels,
+            backend,
+            labeller,
+        )
         self.needs_aspects = labeller.aspects
         self._model = labeller.model.to(backend.device).requires_grad_(False)
         cast_shadows(self._model, backend.dtype)
@@ -43,23 +48,35 @@ class Model:
         return cls(name, labeller, backend)
 
     def _encode(self, texts: Iterable[str], aspects: Iterable[str] | None) -> Ragged:
-        strings, terms = _strings("texts", texts), None if aspects is None else _strings("aspects", aspects)
+        strings, terms = (
+            _strings("texts", texts),
+            None if aspects is None else _strings("aspects", aspects),
+        )
         if terms is not None and len(terms) != len(strings):
             raise ValueError(f"aspects has {len(terms)} entries for {len(strings)} texts")
         return self._labeller.tokenizer.encode(strings, terms, self._labeller.max_length)
 
     def check_classifier(self) -> None:
         if not self.labels:
-            raise UserError(f"{self.name} is not a classifier. Train one from it with --phase finetune.")
+            raise UserError(
+                f"{self.name} is not a classifier. Train one from it with --phase finetune."
+            )
 
     def scores(self, texts: Iterable[str], aspects: Iterable[str] | None = None) -> np.ndarray:
         """Probabilities [texts, labels], in the order of `labels`."""
         self.check_classifier()
         if self.needs_aspects not in (None, aspects is not None):
-            raise UserError(f"{self.name} was trained {'with' if self.needs_aspects else 'without'} an aspect for each text, and needs the same now.")
-        return probabilities(self._model, len(self.labels), self._encode(texts, aspects), self.backend)
+            raise UserError(
+                f"{self.name} was trained {'with' if self.needs_aspects else 'without'} "
+                "an aspect for each text, and needs the same now."
+            )
+        return probabilities(
+            self._model, len(self.labels), self._encode(texts, aspects), self.backend
+        )
 
-    def predict(self, texts: Iterable[str], aspects: Iterable[str] | None = None) -> list[dict[str, Any]]:
+    def predict(
+        self, texts: Iterable[str], aspects: Iterable[str] | None = None
+    ) -> list[dict[str, Any]]:
         """For each text, its `label`, and `scores` by label."""
         scores = self.scores(texts, aspects)
         return [
@@ -72,13 +89,21 @@ class Model:
         model, dtype = self._model, self.backend.dtype
 
         def vectors(batch: Batch) -> Tensor:
-            return model.pool(batch, dtype)[0] if isinstance(model, BiLSTM) else model.encoder.embed(batch, dtype)
+            return (
+                model.pool(batch, dtype)[0]
+                if isinstance(model, BiLSTM)
+                else model.encoder.embed(batch, dtype)
+            )
 
         width = 2 * WIDTH if isinstance(model, BiLSTM) else model.encoder.shape.hidden
         return apply(vectors, width, model, self._encode(texts, aspects), self.backend).numpy()
 
-    def attention(self, texts: Iterable[str], aspects: Iterable[str] | None = None) -> list[list[tuple[str, float]]]:
+    def attention(
+        self, texts: Iterable[str], aspects: Iterable[str] | None = None
+    ) -> list[list[tuple[str, float]]]:
         """For each text, its words with their weights, which add up to 1."""
         if not isinstance(self._model, BiLSTM) or self._model.score is None:
             raise UserError(f"{self.name} has no weights for words. Only bilstm-attention does.")
-        return word_weights(self._model, self._encode(texts, aspects), self._labeller.tokenizer.pieces, self.backend)
+        return word_weights(
+            self._model, self._encode(texts, aspects), self._labeller.tokenizer.pieces, self.backend
+        )

@@ -32,7 +32,14 @@ def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
     yield chunk
 
 
-def _predict(model: Model, table: Table, reading: Reading, aspect: str | None, weights: bool, output: Path | None) -> None:
+def _predict(
+    model: Model,
+    table: Table,
+    reading: Reading,
+    aspect: str | None,
+    weights: bool,
+    output: Path | None,
+) -> None:
     text_column, aspect_column = table.text_column(reading), None
     if aspect is None and model.needs_aspects is not False:
         find = need_column if model.needs_aspects else find_column
@@ -50,26 +57,45 @@ def _predict(model: Model, table: Table, reading: Reading, aspect: str | None, w
     with row_writer(output, [*map(kept, table.columns), *added]) as write:
         for rows in _chunks(table.rows):
             texts = [table.text(row, text_column) for row in rows]
-            terms = [aspect or (table.text(row, aspect_column) if aspect_column else "") for row in rows]
+            terms = [
+                aspect or (table.text(row, aspect_column) if aspect_column else "") for row in rows
+            ]
             with_aspects = bool(aspect or aspect_column)
             usable = [n for n, text in enumerate(texts) if text and (terms[n] or not with_aspects)]
-            inputs: Any = [texts[n] for n in usable], [terms[n] for n in usable] if with_aspects else None
+            inputs: Any = (
+                [texts[n] for n in usable],
+                [terms[n] for n in usable] if with_aspects else None,
+            )
             results = dict(zip(usable, model.predict(*inputs), strict=True))
             for n, words in zip(usable, model.attention(*inputs), strict=True) if weights else ():
                 results[n]["weights"] = words
             for n, row in enumerate(rows):
-                write({kept(name): value for name, value in row.items()} | results.get(n, dict.fromkeys(added)))
+                write(
+                    {kept(name): value for name, value in row.items()}
+                    | results.get(n, dict.fromkeys(added))
+                )
             count, empty = count + len(rows), empty + len(rows) - len(usable)
-    note(f"{count:,} rows" + f", of which {empty:,} have no text or aspect and so no label" * bool(empty))
+    note(
+        f"{count:,} rows"
+        + f", of which {empty:,} have no text or aspect and so no label" * bool(empty)
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = model_parser("predict", "Label texts: those given, a file's, or lines on standard input.")
+    parser = model_parser(
+        "predict", "Label texts: those given, a file's, or lines on standard input."
+    )
     parser.add_argument("texts", nargs="*", metavar="TEXT")
-    parser.add_argument("--input", type=Path, metavar="F", help="a file, in any format that training reads")
-    parser.add_argument("--output", type=Path, metavar="F", help="F.jsonl or F.csv (JSON Lines on standard output)")
+    parser.add_argument(
+        "--input", type=Path, metavar="F", help="a file, in any format that training reads"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="F", help="F.jsonl or F.csv (JSON Lines on standard output)"
+    )
     parser.add_argument("--aspect", metavar="S", help="one aspect for every text")
-    parser.add_argument("--weights", action="store_true", help="add each word's weight (bilstm-attention)")
+    parser.add_argument(
+        "--weights", action="store_true", help="add each word's weight (bilstm-attention)"
+    )
     arguments = parser.parse_intermixed_args(argv)
     if arguments.texts and arguments.input:
         raise UserError("Give texts or --input, not both.")
@@ -78,7 +104,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.output:
         check_output(arguments.output, arguments.input)
     model, reading = open_classifier(arguments)
-    table = Table("the command line", ["text"], ({"text": text} for text in arguments.texts), plain=True)
+    table = Table(
+        "the command line", ["text"], ({"text": text} for text in arguments.texts), plain=True
+    )
     if not arguments.texts:
         table = read_table(arguments.input or STDIN, reading)
     if not table.columns:

@@ -46,7 +46,9 @@ PRESETS = {
 
 
 def preset_for_width(width: int) -> str:
-    return "tiny" if width <= 128 else "small" if width <= 384 else "base" if width <= 768 else "large"
+    return (
+        "tiny" if width <= 128 else "small" if width <= 384 else "base" if width <= 768 else "large"
+    )
 
 
 def capped_steps(steps: int, sentences: int, batch_size: int) -> int:

@@ -19,7 +19,9 @@ def note(text: str) -> None:
 
 
 def model_parser(command: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"python -m engine.{command}", description=description, allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        f"python -m engine.{command}", description=description, allow_abbrev=False
+    )
     parser.add_argument("--model", metavar="DIR", required=True, help="a fine-tuned model's folder")
     add_flags(parser, (*READING, *RUNNING))
     return parser

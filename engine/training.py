@@ -61,7 +61,9 @@ def _check_later(settings: Settings, source: Pretrained, preset: str) -> None:
         load_splits(trial, Reading.of(trial, quiet))
 
 
-def build_phase(settings: Settings, backend: Backend, say: Say = quiet, later: tuple[Settings, ...] = ()) -> Phase:
+def build_phase(
+    settings: Settings, backend: Backend, say: Say = quiet, later: tuple[Settings, ...] = ()
+) -> Phase:
     """Loads the model and the data, and fills in every setting that was left open."""
     source = open_model(settings, backend.on_gpu)
     fill_defaults(settings, source)
@@ -72,7 +74,9 @@ def build_phase(settings: Settings, backend: Backend, say: Say = quiet, later: t
         assert source is not None
         _check_later(each, source, settings.preset)
     phase: Phase = PHASES[settings.phase](settings, source, backend, say)
-    say(f"steps: {phase.steps:,}, batch: {settings.batch_size:,}, lr: {settings.lr:g}, output: {settings.output}")
+    say(
+        f"steps: {phase.steps:,}, batch: {settings.batch_size:,}, lr: {settings.lr:g}, output: {settings.output}"
+    )
     return phase
 
 
@@ -86,8 +90,14 @@ def _conclusion(summary: dict[str, Any], say: Say) -> None:
             say(f"{split} accuracy: {scores['accuracy']:.4f}, macro-F1: {scores['macro_f1']:.4f}")
 
 
-def _run(settings: Settings, backend: Backend, later: tuple[Settings, ...], say: Say) -> dict[str, Any]:
-    folder, others, ranks = RunFolder(settings.output), [RunFolder(s.output) for s in later], backend.ranks
+def _run(
+    settings: Settings, backend: Backend, later: tuple[Settings, ...], say: Say
+) -> dict[str, Any]:
+    folder, others, ranks = (
+        RunFolder(settings.output),
+        [RunFolder(s.output) for s in later],
+        backend.ranks,
+    )
     overwrite = settings.overwrite and restarts() == 0  # A launcher's restart resumes.
     tracking.check_trackers(settings)
     if not overwrite and not settings.model:  # The default follows the device, which may change.
@@ -108,7 +118,9 @@ def _run(settings: Settings, backend: Backend, later: tuple[Settings, ...], say:
     def publish() -> None:
         phase.export(folder.path)
         write_card(folder.path / "model", settings, summary, phase.inputs)
-        write_report(folder.path, settings, summary, tracking.read_metrics(folder.path), outcome.examples)
+        write_report(
+            folder.path, settings, summary, tracking.read_metrics(folder.path), outcome.examples
+        )
         folder.finish(summary)
 
     try:
@@ -134,7 +146,10 @@ def train(runs: list[Settings], say: Say = tracking.say) -> dict[str, Any]:
         if number:
             settings.overwrite = False  # The first phase has cleared every folder.
             if settings.model == first_model:
-                settings.model, settings.from_scratch = str(Path(runs[number - 1].output, "model")), False
+                settings.model, settings.from_scratch = (
+                    str(Path(runs[number - 1].output, "model")),
+                    False,
+                )
                 settings.fill(preset=runs[0].preset)
         backend = replace(Backend.for_command(settings), ranks=ranks)
         with _memory_explained():

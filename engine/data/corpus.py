@@ -63,7 +63,9 @@ class Corpus:
         for start in range(0, len(self), 2**20):
             records = self.records[self._shuffled(start, 2**20, seed)]
             shares = records["sentiment"] / records["words"]
-            kept = np.concatenate([kept, records[(shares > 0) & (shares >= share[0]) & (shares <= share[1])]])
+            kept = np.concatenate(
+                [kept, records[(shares > 0) & (shares >= share[0]) & (shares <= share[1])]]
+            )
             kept = kept[np.sort(np.unique(kept["hash"], return_index=True)[1])[:count]]
             if len(kept) == count:
                 break
@@ -94,7 +96,12 @@ def open_corpus(settings: Settings, tokenizer: Tokenizer, note: Callable[[str], 
     lexicon = load_lexicon(settings.lexicon, note)
     split = not (source.rows_are_sentences or settings.pack)
     lexicon_digest = _digest(sorted(lexicon))
-    how = [settings.max_length, settings.pack, source.rows_are_sentences, split and PUNKT.read_text("utf-8")]
+    how = [
+        settings.max_length,
+        settings.pack,
+        source.rows_are_sentences,
+        split and PUNKT.read_text("utf-8"),
+    ]
     key = _digest([STORE_VERSION, source.fingerprint, tokenizer.digest(), lexicon_digest, how])
     folder, before_reading = cache_folder() / key, len(remarks)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -104,9 +111,13 @@ def open_corpus(settings: Settings, tokenizer: Tokenizer, note: Callable[[str], 
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(mode=0o700)  # Tokens give the text away.
             try:
-                facts = write_store(source, Recipe(tokenizer, lexicon, settings.max_length, split), folder)
+                facts = write_store(
+                    source, Recipe(tokenizer, lexicon, settings.max_length, split), folder
+                )
                 if not facts["sentences"]:
-                    raise UserError(f"{source.name} is empty: it holds no sentence with a word in it.")
+                    raise UserError(
+                        f"{source.name} is empty: it holds no sentence with a word in it."
+                    )
                 write_json(folder / "store.json", facts | {"remarks": remarks[before_reading:]})
             except BaseException:
                 shutil.rmtree(folder)

@@ -31,7 +31,12 @@ def _records(text: Iterable[str], separator: str) -> Iterator[tuple[int, list[st
         cells = line.rstrip("\r\n").split(separator)
         if '"' in line:
             try:
-                reader = csv.reader(chain([line], iter(take, None)), delimiter=separator, strict=True, skipinitialspace=True)
+                reader = csv.reader(
+                    chain([line], iter(take, None)),
+                    delimiter=separator,
+                    strict=True,
+                    skipinitialspace=True,
+                )
                 quoted: list[str] | None = next(reader)
             except csv.Error:
                 quoted = None
@@ -68,7 +73,11 @@ def delimited_rows(path: Path, reading: Reading) -> Iterator[tuple[int, list[str
     sample = list(islice(text, 200))
     order = ",;\t|" if suffix(path) == ".csv" else "\t,;|"
     separator = max(order + _NONE, key=lambda each: _fit(sample, each, reading))
-    if sample and sample[0].strip().lower().startswith("sep=") and len(sample[0].rstrip("\r\n")) == 5:
+    if (
+        sample
+        and sample[0].strip().lower().startswith("sep=")
+        and len(sample[0].rstrip("\r\n")) == 5
+    ):
         separator, sample[0] = sample[0][4], "\n"  # Excel's own hint.
     if separator == '"':
         raise UserError(f"{path} names a quote as its separator.")

@@ -38,7 +38,10 @@ def permuted(places: np.ndarray, size: int, draws: np.random.Generator) -> np.nd
         left, right = values[pending] >> half, values[pending] & low
         for key in keys:
             mixed = (right + key) * 0x9E3779B97F4A7C15
-            left, right = right, left ^ ((mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93 >> (64 - half))
+            left, right = (
+                right,
+                left ^ ((mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93 >> (64 - half)),
+            )
         values[pending] = left << half | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)

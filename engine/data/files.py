@@ -19,7 +19,18 @@ ASSETS = Path(__file__).parents[1] / "assets"
 STDIN = Path("-")
 MAX_ROW = 10_000_000  # characters
 MAX_WHOLE_FILE = 256 * 2**20  # bytes, for formats that cannot be read row by row
-SUFFIXES = (".txt", ".text", ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xml")
+SUFFIXES = (
+    ".txt",
+    ".text",
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".parquet",
+    ".xlsx",
+    ".xml",
+)
 
 
 @dataclass(frozen=True)
@@ -54,16 +65,22 @@ def opened(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
         raise UserError(f"{path} is not a whole gzip file: {first_line(error)}") from None
 
 
-def lines(path: Path, encoding: str, advice: str = "Pass --encoding, such as cp1252 or utf-16.") -> Iterator[str]:
+def lines(
+    path: Path, encoding: str, advice: str = "Pass --encoding, such as cp1252 or utf-16."
+) -> Iterator[str]:
     """Lines with their ends. Only CR and LF end one: `splitlines` would also cut at U+0085."""
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         with opened(path, "rt", encoding=codec, newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
                 if "\0" in line:
-                    raise UserError(f"{path} is binary, or not in the encoding {encoding}. {advice}")
+                    raise UserError(
+                        f"{path} is binary, or not in the encoding {encoding}. {advice}"
+                    )
                 if len(line) > MAX_ROW:
-                    raise UserError(f"Line {number} of {path} is over {MAX_ROW:,} characters. Split it.")
+                    raise UserError(
+                        f"Line {number} of {path} is over {MAX_ROW:,} characters. Split it."
+                    )
                 yield line
     except UnicodeError:
         raise UserError(f"{path} is binary, or not in the encoding {encoding}. {advice}") from None

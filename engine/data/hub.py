@@ -55,7 +55,9 @@ def dataset_table(name: str, split: str, shuffle_seed: int | None = None) -> Tab
                 data = data[split] if isinstance(data, dict) else data
             else:
                 repository, _, config = name.partition(":")
-                data = datasets.load_dataset(repository, config or None, split=split, streaming=True)
+                data = datasets.load_dataset(
+                    repository, config or None, split=split, streaming=True
+                )
             if shuffle_seed is not None:
                 data = data.shuffle(seed=shuffle_seed)
             features = (data.features or {}).items()

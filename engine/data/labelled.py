@@ -124,7 +124,9 @@ def read_examples(
 def _label_names(name: str, examples: Sequence[Example]) -> list[str]:
     """Each label under its commonest spelling; numbers in their order, words in the alphabet's."""
     counts = Counter(example.label for example in examples)
-    spellings = {_same_label(label): label for label in sorted(counts, key=lambda s: (counts[s], s))}
+    spellings = {
+        _same_label(label): label for label in sorted(counts, key=lambda s: (counts[s], s))
+    }
     if not 2 <= len(spellings) <= MAX_LABELS:
         raise UserError(
             f"{name} has {len(spellings):,} distinct labels, such as {examples[0].label[:40]!r}; a "
@@ -135,7 +137,9 @@ def _label_names(name: str, examples: Sequence[Example]) -> list[str]:
     return [spellings[key] for key in sorted(spellings)]
 
 
-def with_known_labels(name: object, examples: Sequence[Example], labels: list[str]) -> list[Example]:
+def with_known_labels(
+    name: object, examples: Sequence[Example], labels: list[str]
+) -> list[Example]:
     known = {_same_label(label): label for label in labels}
     spelled = {label: known.get(_same_label(label), "") for label in {e.label for e in examples}}
     if unknown := sorted(label for label, name in spelled.items() if not name):
@@ -170,7 +174,9 @@ def _hold_out(name: str, examples: list[Example]) -> tuple[list[Example], list[E
 
 def semeval_files(task: str, folder: str | None) -> dict[str, Path]:
     if folder is None:
-        raise UserError(f"--task {task} needs your copy of SemEval-2014 Task 4. Pass --task-folder.")
+        raise UserError(
+            f"--task {task} needs your copy of SemEval-2014 Task 4. Pass --task-folder."
+        )
     root, domain = Path(folder), "lap" if task == "lap14" else "rest"
     files = sorted(f for f in root.rglob("*") if f.suffix.lower() in (".xml", ".json"))
     files = [f for f in files if domain in f"{f.parent.name}/{f.name}".lower()]
@@ -200,9 +206,13 @@ def load_splits(settings: Settings, reading: Reading) -> Splits:
     sources: dict[str, tuple[object, Iterable[tuple[Table, Reading]]]]
     sources = {split: (path, labelled_tables(path, reading)) for split, path in paths.items()}
     if task in HUB_TASKS:
-        splits = {"train": "train", "test": "test"} | ({"valid": "validation"} if task == "sst5" else {})
+        splits = {"train": "train", "test": "test"} | (
+            {"valid": "validation"} if task == "sst5" else {}
+        )
         reading = replace(reading, text_column="text", label_column="label")
-        sources = {s: (task, [(hub.dataset_table(HUB_TASKS[task], n), reading)]) for s, n in splits.items()}
+        sources = {
+            s: (task, [(hub.dataset_table(HUB_TASKS[task], n), reading)]) for s, n in splits.items()
+        }
 
     name = "the bundled sample (MR)" if task == "mr" else task or str(settings.train)
     left_out: Counter[str] = Counter()
@@ -210,7 +220,11 @@ def load_splits(settings: Settings, reading: Reading) -> Splits:
     if len({e.aspect is None for part in parts.values() for e in part}) > 1:
         raise UserError(f"Of {name} and its validation and test data, only some have aspects.")
     labels = _label_names(name, parts["train"])
-    parts = {split: with_known_labels(sources[split][0], part, labels) for split, part in parts.items()}
+    parts = {
+        split: with_known_labels(sources[split][0], part, labels) for split, part in parts.items()
+    }
     if "valid" not in parts:
         parts["train"], parts["valid"] = _hold_out(name, parts["train"])
-    return Splits(name, labels, parts["train"], parts["valid"], parts.get("test", []), dict(left_out))
+    return Splits(
+        name, labels, parts["train"], parts["valid"], parts.get("test", []), dict(left_out)
+    )

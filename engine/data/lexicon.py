@@ -17,12 +17,16 @@ def fold(word: str) -> str:
     return word.casefold().replace("’", "'")
 
 
-def load_lexicon(paths: Sequence[str] | None, note: Callable[[str], None] = print) -> frozenset[str]:
+def load_lexicon(
+    paths: Sequence[str] | None, note: Callable[[str], None] = print
+) -> frozenset[str]:
     """A line's first field is the word; a score may follow. `#` and `;` start a comment line."""
     words: set[str] = set()
     for path in map(Path, paths or [BUNDLED]):
         text = map(str.strip, lines(path, "utf-8", "Save the word list as UTF-8."))
-        first_fields = (re.split(r"[\t,;]|\s+[-+]?[\d.]+$", line)[0] for line in text if line[:1] not in "#;")
+        first_fields = (
+            re.split(r"[\t,;]|\s+[-+]?[\d.]+$", line)[0] for line in text if line[:1] not in "#;"
+        )
         entries = [entry for field in first_fields if (entry := fold(field.strip('" ')))]
         if entries and entries[0] in _HEADERS:
             del entries[0]

@@ -34,7 +34,9 @@ class _Words:
     def choose(self, among: np.ndarray, counts: np.ndarray) -> np.ndarray:
         candidates, sizes = np.flatnonzero(among), self.count(among)
         sentence = self.sentence[candidates]
-        shuffled = candidates[np.argsort(sentence << 32 | self._draws.integers(2**32, size=len(sentence)))]
+        shuffled = candidates[
+            np.argsort(sentence << 32 | self._draws.integers(2**32, size=len(sentence)))
+        ]
         place = np.arange(len(sentence)) - (sizes.cumsum() - sizes)[sentence]
         chosen = np.zeros_like(among)
         chosen[shuffled[place < counts[sentence]]] = True
@@ -58,4 +60,6 @@ def choose_words(
 def choose_query(sentences: Ragged, p_s: float, draws: np.random.Generator) -> np.ndarray:
     """The tokens that a query masks: `p_s` of the sentiment words, and at least one."""
     words = _Words(sentences, draws)
-    return words.tokens(words.choose(words.sentiment, np.maximum(words.share(words.sentiment, p_s), 1)))
+    return words.tokens(
+        words.choose(words.sentiment, np.maximum(words.share(words.sentiment, p_s), 1))
+    )

@@ -51,7 +51,10 @@ def row_writer(path: Path | None, columns: list[str]) -> Iterator[Callable[[Row]
         yield lambda row: sys.stdout.write(_line(row).encode(errors="backslashreplace").decode())
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         if path.suffix.lower() == ".jsonl":
             yield lambda row: file.write(_line(row))
             return
@@ -60,7 +63,9 @@ def row_writer(path: Path | None, columns: list[str]) -> Iterator[Callable[[Row]
 
         def write(row: Row) -> None:
             if late := row.keys() - known:
-                raise UserError(f'The column "{min(late)}" is not in the first rows, so the CSV header lacks it. Write .jsonl.')
+                raise UserError(
+                    f'The column "{min(late)}" is not in the first rows, so the CSV header lacks it. Write .jsonl.'
+                )
             writer.writerow([_cell(row.get(name)) for name in columns])
 
         yield write

@@ -62,9 +62,13 @@ def _coded(jobs: Iterator[list[str]], recipe: Recipe) -> Generator[Coded]:
     if len(first) < _JOBS_WORTH_A_POOL:
         yield from map(SentenceCoder(recipe), first)
         return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     # A fork would inherit torch's threads and the lock on the store.
-    with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn"), _start_worker, (recipe,)) as pool:
+    with ProcessPoolExecutor(
+        cores, multiprocessing.get_context("spawn"), _start_worker, (recipe,)
+    ) as pool:
         pending: deque[Future[Coded]] = deque()
         for job in chain(first, jobs):
             pending.append(pool.submit(_code, job))
@@ -87,11 +91,20 @@ def write_store(source: Source, recipe: Recipe, folder: Path) -> dict[str, Any]:
             codes_file.write(codes.data)
             records_file.write(records.tobytes())
             digest.update(codes.data)
-            sentences, tokens, wordless = sentences + len(records), tokens + len(codes), wordless + dropped
+            sentences, tokens, wordless = (
+                sentences + len(records),
+                tokens + len(codes),
+                wordless + dropped,
+            )
             bar.update(len(records))
             if source.stop_after and sentences >= source.stop_after:
                 break
         for file in (codes_file, records_file):
             file.flush()
             os.fsync(file.fileno())
-    return {"sentences": sentences, "tokens": tokens, "wordless": wordless, "digest": digest.hexdigest()[:16]}
+    return {
+        "sentences": sentences,
+        "tokens": tokens,
+        "wordless": wordless,
+        "digest": digest.hexdigest()[:16],
+    }

@@ -52,7 +52,9 @@ class Ragged:
 
     def take(self, rows: np.ndarray) -> Ragged:
         at = spans(self.starts[rows], self.lengths[rows])
-        return Ragged(self.lengths[rows], {name: values[at] for name, values in self.columns.items()})
+        return Ragged(
+            self.lengths[rows], {name: values[at] for name, values in self.columns.items()}
+        )
 
     def packed(self, round_tokens: Callable[[int], int], sequences: int | None = None) -> Arrays:
         """Every column with `positions`, `offsets` and each sequence's `first` token.
@@ -61,7 +63,10 @@ class Ragged:
         """
         size, count = round_tokens(self.tokens), sequences or len(self)
         positions = spans(np.zeros_like(self.lengths), self.lengths)
-        batch = {n: padded(values, size) for n, values in (self.columns | {"positions": positions}).items()}
+        batch = {
+            n: padded(values, size)
+            for n, values in (self.columns | {"positions": positions}).items()
+        }
         offsets = padded(self.starts, count + 1, self.tokens).astype(np.int32)
         return batch | {"offsets": offsets, "first": padded(self.starts, count)}
 

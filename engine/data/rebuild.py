@@ -28,8 +28,12 @@ some that the their there these they this we when while
 def lexicon(folder: Path) -> None:
     from nltk.corpus import sentiwordnet
 
-    senses = (s for s in sentiwordnet.all_senti_synsets() if max(s.pos_score(), s.neg_score()) >= 0.25)
-    words = {name.lower() for sense in senses for name in sense.synset.lemma_names() if "_" not in name}
+    senses = (
+        s for s in sentiwordnet.all_senti_synsets() if max(s.pos_score(), s.neg_score()) >= 0.25
+    )
+    words = {
+        name.lower() for sense in senses for name in sense.synset.lemma_names() if "_" not in name
+    }
     credit = "# From SentiWordNet 3.0 (Baccianella, Esuli and Sebastiani, 2010), CC BY-SA 3.0.\n"
     write_text(folder / "sentiment-words.txt", credit + "".join(f"{w}\n" for w in sorted(words)))
 
@@ -39,7 +43,9 @@ def punkt(folder: Path) -> None:
     from nltk.corpus import wordnet
     from nltk.tokenize.punkt import PunktTrainer
 
-    texts = (text for s in wordnet.all_synsets() for text in (*s.examples(), s.definition()) if text)
+    texts = (
+        text for s in wordnet.all_synsets() for text in (*s.examples(), s.definition()) if text
+    )
     trainer = PunktTrainer()
     trainer.get_params().abbrev_types.update(_ABBREVIATIONS)
     trainer.train(" ".join(t[0].upper() + t[1:] + "." * t[-1].isalnum() for t in texts))
@@ -75,7 +81,11 @@ def mr(folder: Path) -> None:
 
 
 def main() -> None:
-    builders = {"lexicon": (lexicon, "sentiwordnet wordnet"), "punkt": (punkt, "wordnet"), "mr": (mr, "sentence_polarity")}
+    builders = {
+        "lexicon": (lexicon, "sentiwordnet wordnet"),
+        "punkt": (punkt, "wordnet"),
+        "mr": (mr, "sentence_polarity"),
+    }
     parser = argparse.ArgumentParser("python -m engine.data.rebuild", description=__doc__)
     parser.add_argument("asset", choices=builders)
     parser.add_argument("--output", type=Path, default=ASSETS, help="folder (the package's own)")
@@ -85,7 +95,9 @@ def main() -> None:
     try:
         build(arguments.output)
     except LookupError:
-        raise UserError(f"NLTK's data is missing. Run: python -m nltk.downloader {corpora}") from None
+        raise UserError(
+            f"NLTK's data is missing. Run: python -m nltk.downloader {corpora}"
+        ) from None
 
 
 if __name__ == "__main__":

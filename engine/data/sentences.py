@@ -18,7 +18,9 @@ from .tokenizer import Tokenizer
 
 # A code is a token's id, with these flags above it.
 ID, IN_WORD, STARTS_WORD, SENTIMENT = 2**24 - 1, 2**24, 2**25, 2**26
-SENTENCE = np.dtype([("start", "<i8"), ("hash", "<u8"), ("length", "<u2"), ("words", "<u2"), ("sentiment", "<u2")])
+SENTENCE = np.dtype(
+    [("start", "<i8"), ("hash", "<u8"), ("length", "<u2"), ("words", "<u2"), ("sentiment", "<u2")]
+)
 PUNKT = ASSETS / "punkt.json"
 _COMPOUND = re.compile(r"\w+(?:[-'’]\w+)*")
 _LONGEST_RUN = 1000  # characters without a space; Punkt's time is quadratic in them
@@ -86,7 +88,9 @@ class SentenceCoder:
         self._split = sentence_splitter() if recipe.split else lambda document: [document]
         self._first, self._later = _Codes(recipe, ""), _Codes(recipe, " ")
         self._room = recipe.max_length - 2
-        self._cls, self._sep = (array("I", [recipe.tokenizer.special(n)]).tobytes() for n in ("cls", "sep"))
+        self._cls, self._sep = (
+            array("I", [recipe.tokenizer.special(n)]).tobytes() for n in ("cls", "sep")
+        )
 
     def _within_length(self, sentence: bytes) -> Iterator[bytes]:
         """A sentence that is too long goes on in the next piece, cut between words if possible."""
@@ -115,7 +119,10 @@ class SentenceCoder:
         for name, flags in (("words", STARTS_WORD), ("sentiment", STARTS_WORD | SENTIMENT)):
             records[name] = np.add.reduceat(codes & flags == flags, starts)
         ids = memoryview(codes & ID)
-        hashes = (hashlib.blake2b(ids[a : a + n], digest_size=8).digest() for a, n in zip(starts.tolist(), lengths.tolist(), strict=True))
+        hashes = (
+            hashlib.blake2b(ids[a : a + n], digest_size=8).digest()
+            for a, n in zip(starts.tolist(), lengths.tolist(), strict=True)
+        )
         records["hash"] = np.frombuffer(b"".join(hashes), np.uint64)
         worded = records["words"] > 0
         return codes[np.repeat(worded, lengths)], records[worded], int((~worded).sum())

@@ -54,7 +54,9 @@ def _documents(tables: Iterable[Table], settings: Settings, reading: Reading) ->
 
 def _file_digest(path: Path) -> str:
     if not path.is_file():
-        raise UserError(f"{path} is not a regular file." if path.exists() else f"{path} does not exist.")
+        raise UserError(
+            f"{path} is not a regular file." if path.exists() else f"{path} does not exist."
+        )
     with path.open("rb") as file:
         return "".join(path.suffixes).lower() + hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -63,9 +65,15 @@ def _training_text(settings: Settings, reading: Reading) -> Source:
     splits = load_splits(settings, reading)
     texts = list(dict.fromkeys(example.text for example in splits.train))
     digest = hashlib.sha256("\0".join(texts).encode()).hexdigest()
-    sentences = settings.no_split or settings.task in ("mr", "sst5") or not (settings.task or settings.train)
+    sentences = (
+        settings.no_split
+        or settings.task in ("mr", "sst5")
+        or not (settings.task or settings.train)
+    )
     documents = _joined if settings.pack and sentences else iter
-    return Source(f"the training text of {splits.name}", digest, lambda: documents(texts), sentences)
+    return Source(
+        f"the training text of {splits.name}", digest, lambda: documents(texts), sentences
+    )
 
 
 def find_source(settings: Settings, reading: Reading) -> Source:
@@ -77,7 +85,10 @@ def find_source(settings: Settings, reading: Reading) -> Source:
         # Preparing all of Wikipedia to sample from it would take hours: shuffle it and stop early.
         # The sentence phase needs more, since it keeps only some of what it reads.
         if settings.max_sentences:
-            seed, stop_after = settings.seed, settings.max_sentences * (8 if settings.phase == "sentence" else 1)
+            seed, stop_after = (
+                settings.seed,
+                settings.max_sentences * (8 if settings.phase == "sentence" else 1),
+            )
         content: object = [name, hub.revision(name), seed, stop_after]
     elif hub.is_saved_dataset(Path(name)):
         content = [_file_digest(file) for file in sorted(Path(name).rglob("data-*.arrow"))]

@@ -31,7 +31,9 @@ class Table:
     def text(self, row: Row, column: str) -> str:
         value = row.get(column)
         if isinstance(value, list | dict | bytes):
-            raise UserError(f'Column "{column}" of {self.name} holds {type(value).__name__} values, not text.')
+            raise UserError(
+                f'Column "{column}" of {self.name} holds {type(value).__name__} values, not text.'
+            )
         text = as_text(value).strip()
         # JSON can spell half a surrogate pair, as in a tweet cut mid-emoji; tokenizers refuse one.
         return text if text.isascii() else text.encode(errors="replace").decode()
@@ -43,7 +45,9 @@ def from_records(name: object, records: Iterable[Row]) -> Table:
     return Table(str(name), list(dict.fromkeys(chain(*first))), chain(first, rest))
 
 
-def _from_cells(path: Path, numbered: Iterable[tuple[int, Sequence[Any]]], reading: Reading) -> Table:
+def _from_cells(
+    path: Path, numbered: Iterable[tuple[int, Sequence[Any]]], reading: Reading
+) -> Table:
     def has_content(cells: Sequence[Any]) -> bool:
         return any(as_text(cell).strip() for cell in cells)
 
@@ -57,10 +61,15 @@ def _from_cells(path: Path, numbered: Iterable[tuple[int, Sequence[Any]]], readi
         texts = [[as_text(cell) for cell in cells] for _, cells in first]
         top = header_row(texts, reading)
         if top:
-            reading.note(f"{path}: the header is on line {first[top][0]}; passed over the title above")
+            reading.note(
+                f"{path}: the header is on line {first[top][0]}; passed over the title above"
+            )
         # Spreadsheets pad a table with empty columns.
         columns = [
-            name if texts[top][index].strip() or has_content([r[index] for r in texts[top:] if r[index:]]) else ""
+            name
+            if texts[top][index].strip()
+            or has_content([r[index] for r in texts[top:] if r[index:]])
+            else ""
             for index, name in enumerate(unique_names(texts[top]))
         ]
         del first[: top + 1]
@@ -91,7 +100,9 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[Row]:
             try:
                 yield _record(json.loads(line), f"Line {number} of {path}")
             except (ValueError, RecursionError) as error:
-                raise UserError(f"Line {number} of {path} is not JSON: {first_line(error)}") from None
+                raise UserError(
+                    f"Line {number} of {path} is not JSON: {first_line(error)}"
+                ) from None
 
 
 def _json(path: Path, reading: Reading) -> Iterator[Row]:
@@ -105,7 +116,9 @@ def _json(path: Path, reading: Reading) -> Iterator[Row]:
         content = whole(path).decode(reading.encoding).removeprefix("\ufeff")
         value = json.loads(content) if content.strip() else []
     except (ValueError, LookupError, RecursionError) as error:
-        raise UserError(f"{path} is not JSON in the encoding {reading.encoding}: {first_line(error)}") from None
+        raise UserError(
+            f"{path} is not JSON in the encoding {reading.encoding}: {first_line(error)}"
+        ) from None
     if isinstance(value, dict) and all(isinstance(v, dict) for v in value.values()):
         value = list(value.values())
     for index, item in enumerate(value if isinstance(value, list) else [value]):
@@ -130,7 +143,9 @@ def _semeval(path: Path, reading: Reading) -> Iterator[Row]:
     try:
         root = ElementTree.fromstring(whole(path))
     except DefusedXmlException:
-        raise UserError(f"{path} declares XML entities, which SemEval files do not. Remove them.") from None
+        raise UserError(
+            f"{path} declares XML entities, which SemEval files do not. Remove them."
+        ) from None
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UserError(f"{path} is not well-formed XML: {error}") from None
     if root.find(".//aspectTerm") is None:
@@ -167,7 +182,13 @@ def _excel(path: Path, reading: Reading) -> Iterator[tuple[int, Sequence[Any]]]:
         raise UserError(f"{path} is not a readable Excel workbook: {first_line(error)}") from None
 
 
-_RECORDS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".parquet": _parquet, ".xml": _semeval}
+_RECORDS = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".parquet": _parquet,
+    ".xml": _semeval,
+}
 
 
 def read_table(path: Path, reading: Reading, *, labelled: bool = False) -> Table:
@@ -178,7 +199,9 @@ def read_table(path: Path, reading: Reading, *, labelled: bool = False) -> Table
     if kind == ".xlsx":
         return _from_cells(path, _excel(path, reading), reading)
     if kind in (".xls", ".ods"):
-        raise UserError(f"{path} is a kind of workbook that can't be read. Save it as .xlsx or CSV.")
+        raise UserError(
+            f"{path} is a kind of workbook that can't be read. Save it as .xlsx or CSV."
+        )
     if kind in (".csv", ".tsv") or labelled or (reading.text_column or "").isdecimal():
         return _from_cells(path, delimited_rows(path, reading), reading)
     texts = ({"text": line.rstrip("\r\n")} for line in lines(path, reading.encoding))

@@ -27,7 +27,9 @@ class Tokenizer:
     @classmethod
     def bundled(cls) -> Tokenizer:
         built = tokenizers.BertWordPieceTokenizer(str(ASSETS / "vocab.txt"), lowercase=True)
-        config = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "sep", "mask", "pad", "unk")}
+        config = {
+            f"{name}_token": f"[{name.upper()}]" for name in ("cls", "sep", "mask", "pad", "unk")
+        }
         config["tokenizer_class"] = "BertTokenizer"
         return cls(built.to_str(), json.dumps(config | {"do_lower_case": True}))
 
@@ -37,7 +39,9 @@ class Tokenizer:
             read = cls(*((folder / name).read_text(encoding="utf-8") for name in FILES))
             read.special("cls")
         except Exception as error:  # `tokenizers` raises plain Exceptions.
-            raise UserError(f"The tokenizer in {folder} can't be loaded: {first_line(error)}") from None
+            raise UserError(
+                f"The tokenizer in {folder} can't be loaded: {first_line(error)}"
+            ) from None
         return read
 
     @classmethod
@@ -51,7 +55,9 @@ class Tokenizer:
                 loaded.save_pretrained(saved)
                 return cls.read(Path(saved))
         except Exception as error:
-            raise UserError(f"The tokenizer in {folder} can't be loaded: {first_line(error)}") from None
+            raise UserError(
+                f"The tokenizer in {folder} can't be loaded: {first_line(error)}"
+            ) from None
 
     def build(self) -> tokenizers.Tokenizer:
         built = tokenizers.Tokenizer.from_str(self.definition)
@@ -90,13 +96,19 @@ class Tokenizer:
             return [t[2:] if t.startswith("##") else f" {t}" for t in tokens]
         return [self._built.decode([int(i)], skip_special_tokens=False) for i in ids]
 
-    def encode(self, texts: Sequence[str], aspects: Sequence[str] | None, max_length: int) -> Ragged:
+    def encode(
+        self, texts: Sequence[str], aspects: Sequence[str] | None, max_length: int
+    ) -> Ragged:
         """`[CLS] text [SEP]`, or `[CLS] aspect [SEP] text [SEP]`. Only the text is ever cut."""
         built = self._built
-        built.enable_truncation(max_length, strategy="longest_first" if aspects is None else "only_second")
+        built.enable_truncation(
+            max_length, strategy="longest_first" if aspects is None else "only_second"
+        )
         inputs = list(texts) if aspects is None else list(zip(aspects, texts, strict=True))
         parts = []
-        for start in range(0, max(len(inputs), 1), 4096):  # Encodings are far larger than their ids.
+        for start in range(
+            0, max(len(inputs), 1), 4096
+        ):  # Encodings are far larger than their ids.
             try:
                 encodings = built.encode_batch_fast(inputs[start : start + 4096])
             except Exception as error:

@@ -42,7 +42,9 @@ class TorchForm:
     def write_bank(self, vectors: Tensor, bank: Tensor, normalise: bool) -> None:
         bank.copy_(F.normalize(vectors.float()) if normalise else vectors)
 
-    def draw(self, found: Tensor, positives: Tensor, top_k: int, key: int, first: int, out: Tensor) -> None:
+    def draw(
+        self, found: Tensor, positives: Tensor, top_k: int, key: int, first: int, out: Tensor
+    ) -> None:
         """Fills `out` [queries, t] from each query's first `top_k` hits that are not -1 or itself.
 
         A hit's turn is a hash of its id and the query's number, so the draw does not depend on how
@@ -51,7 +53,9 @@ class TorchForm:
         usable = (found >= 0) & (found != positives[:, None])
         usable &= usable.cumsum(1) <= top_k
         queries = torch.arange(first, first + len(found), device=found.device)
-        turns = _mix((found ^ _mix(queries ^ key)[:, None]) & 0xFFFFFFFF).masked_fill_(~usable, 2**32)
+        turns = _mix((found ^ _mix(queries ^ key)[:, None]) & 0xFFFFFFFF).masked_fill_(
+            ~usable, 2**32
+        )
         turns, places = turns.topk(out.shape[1], largest=False)
         out.copy_(found.gather(1, places).masked_fill_(turns == 2**32, -1))
 
@@ -84,16 +88,39 @@ class Extension(TorchForm):
     def write_bank(self, vectors: Tensor, bank: Tensor, normalise: bool) -> None:
         assert bank.dtype == torch.float16 and bank.is_contiguous() and bank.shape == vectors.shape
         vectors = (vectors if vectors.dtype in _DTYPES else vectors.float()).contiguous()
-        self._launch("write_bank", bank.device, vectors, _DTYPES[vectors.dtype], *bank.shape, normalise, bank)
+        self._launch(
+            "write_bank", bank.device, vectors, _DTYPES[vectors.dtype], *bank.shape, normalise, bank
+        )
 
-    def draw(self, found: Tensor, positives: Tensor, top_k: int, key: int, first: int, out: Tensor) -> None:
-        assert found.dtype == positives.dtype == torch.int64 and out.dtype == torch.int32 and out.is_contiguous()
-        self._launch("draw", out.device, found.contiguous(), positives.contiguous(), *found.shape, top_k, out.shape[1], key, first, out)
+    def draw(
+        self, found: Tensor, positives: Tensor, top_k: int, key: int, first: int, out: Tensor
+    ) -> None:
+        assert (
+            found.dtype == positives.dtype == torch.int64
+            and out.dtype == torch.int32
+            and out.is_contiguous()
+        )
+        self._launch(
+            "draw",
+            out.device,
+            found.contiguous(),
+            positives.contiguous(),
+            *found.shape,
+            top_k,
+            out.shape[1],
+            key,
+            first,
+            out,
+        )
 
 
 def choose_form(device: torch.device) -> tuple[TorchForm, str]:
     """The form, and what a run says about it."""
-    reason = "no GPU" if device.type != "cuda" else "the CUDA extension was not built: no nvcc at install"
+    reason = (
+        "no GPU"
+        if device.type != "cuda"
+        else "the CUDA extension was not built: no nvcc at install"
+    )
     if device.type == "cuda" and LIBRARY.is_file():
         try:
             extension = Extension()

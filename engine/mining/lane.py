@@ -45,7 +45,9 @@ class StreamLane(Lane):
         self._spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def _now(self) -> torch.cuda.Event:
-        return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
+        return torch.cuda.current_stream(self._device).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
 
     def follow_training(self) -> None:
         self._form.hand_over(torch.cuda.current_stream(self._device), self.stream)

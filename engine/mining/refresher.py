@@ -89,11 +89,17 @@ class Refresher:
     ) -> None:
         self._device = device = torch.empty(0, device=device).device
         if similarity not in ("cosine", "dot") or (ids is not None and len(ids) != size):
-            raise UserError(f"similarity must be cosine or dot, and ids must have {size:,} entries.")
+            raise UserError(
+                f"similarity must be cosine or dot, and ids must have {size:,} entries."
+            )
         _check_fits(size, width, device, bool(index), reserve)
         seen: dict[object, int] = {}
         # The bank's row for each text, and the first text of each row.
-        self._place = np.arange(size) if ids is None else np.array([seen.setdefault(i, len(seen)) for i in ids])
+        self._place = (
+            np.arange(size)
+            if ids is None
+            else np.array([seen.setdefault(i, len(seen)) for i in ids])
+        )
         self._texts = np.unique(self._place, return_index=True)[1]
         size = len(self._texts)
         if not 1 <= negatives <= min(top_k, size - 1) or top_k > MAX_TOP_K:
@@ -101,10 +107,16 @@ class Refresher:
                 f"{negatives} negatives can't be drawn from the top {top_k} (at most {MAX_TOP_K:,}) "
                 f"of {size:,} distinct sentences. Lower --negatives, or change --top-k."
             )
-        self._top_k, self._count, self._normalise = min(top_k, size - 1), negatives, similarity == "cosine"
+        self._top_k, self._count, self._normalise = (
+            min(top_k, size - 1),
+            negatives,
+            similarity == "cosine",
+        )
         self._batch_size = batch_size or (256 if device.type == "cpu" else 1024)
         self._overlap, self._approximate = overlap, bool(index)
-        self._rank, self._ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self._rank, self._ranks = (
+            (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        )
         self._search = choose_search(search, device, size, width, index, nprobe)
         self._form, self._form_name = choose_form(device)
         self._lane = StreamLane(device, self._form) if device.type == "cuda" else Lane()
@@ -115,7 +127,8 @@ class Refresher:
 
     def describe(self) -> str:
         when = "on a side stream" if isinstance(self._lane, StreamLane) else "between steps"
-        return f"search: {self._search.name}, refresher: {self._form_name}, {when if self._overlap else 'with training stopped'}"
+        when = when if self._overlap else "with training stopped"
+        return f"search: {self._search.name}, refresher: {self._form_name}, {when}"
 
     def _plan(self, count: int, work: Callable[[slice], None]) -> None:
         """Every rank gets the same number of slices, so their collectives fall on the same step."""
@@ -127,7 +140,10 @@ class Refresher:
     def _write(self, encode: Encode, rows: np.ndarray, target: Tensor) -> None:
         vectors = encode(rows)
         if vectors.shape != target.shape or vectors.device != target.device:
-            raise UserError(f"The encoder gave {list(vectors.shape)} on {vectors.device}, not {list(target.shape)} on {target.device}.")
+            raise UserError(
+                f"The encoder gave {list(vectors.shape)} on {vectors.device}, "
+                f"not {list(target.shape)} on {target.device}."
+            )
         self._form.write_bank(vectors, target, self._normalise)
 
     def _share(self, tensor: Tensor) -> None:
@@ -142,7 +158,11 @@ class Refresher:
     def _mine(self, encode: Encode, rows: slice) -> None:
         queries = self._bank.new_empty(rows.stop - rows.start, self._bank.shape[1])
         self._write(encode, np.arange(rows.start, rows.stop), queries)
-        found, positives, drawn = self._search(queries, self._top_k + 1), self._positives[rows], self._drawn[rows]
+        found, positives, drawn = (
+            self._search(queries, self._top_k + 1),
+            self._positives[rows],
+            self._drawn[rows],
+        )
         self._form.draw(found, positives, self._top_k, self._key, rows.start, drawn)
         others = self._bank[torch.cat([positives[:, None], drawn], 1)]
         scores = (others.float() * queries.float()[:, None]).sum(2)
@@ -157,7 +177,9 @@ class Refresher:
     def _collect(self) -> None:
         self._share(self._drawn)
         self._share(self._sums)
-        self._on_host = [tensor.to("cpu", non_blocking=True) for tensor in (self._drawn, self._sums)]
+        self._on_host = [
+            tensor.to("cpu", non_blocking=True) for tensor in (self._drawn, self._sums)
+        ]
 
     def start(
         self, encode_corpus: Encode | None, encode_queries: Encode, positives: Sequence[int] | np.ndarray,
@@ -171,7 +193,9 @@ class Refresher:
         """
         rows = np.asarray(positives, np.int64)
         if self._planned or (encode_corpus is None and not self._has_bank):
-            raise UserError("Call finish before the next start, and give the first start encode_corpus.")
+            raise UserError(
+                "Call finish before the next start, and give the first start encode_corpus."
+            )
         if rows.ndim != 1 or not len(rows) or rows.min() < 0 or rows.max() >= len(self._place):
             raise UserError(f"positives must be a list of rows from 0 to {len(self._place) - 1}.")
         self._draws = np.random.default_rng(seed)
@@ -179,11 +203,16 @@ class Refresher:
         self._lane.follow_training()  # The encoder's weights were copied on training's stream.
         with self._lane.working():
             self._positives = torch.from_numpy(self._own).to(self._device)
-            self._drawn = torch.zeros(len(rows), self._count, dtype=torch.int32, device=self._device)
+            self._drawn = torch.zeros(
+                len(rows), self._count, dtype=torch.int32, device=self._device
+            )
             self._sums = torch.zeros(3, dtype=torch.float64, device=self._device)
             if encode_corpus is not None:
                 self._bank.zero_()
-                self._plan(len(self._bank), lambda part: self._write(encode_corpus, self._texts[part], self._bank[part]))
+                self._plan(
+                    len(self._bank),
+                    lambda part: self._write(encode_corpus, self._texts[part], self._bank[part]),
+                )
                 self._slices.append(self._build)
         self._plan(len(rows), partial(self._mine, encode_queries))
         self._slices.append(self._collect)
@@ -216,4 +245,10 @@ class Refresher:
             spare = self._draws.choice(len(self._bank), self._count + 1, replace=False)
             row[row < 0] = spare[~np.isin(spare, [self._own[query], *row])][: (row < 0).sum()]
         similarities = near / len(drawn), far / max(drawn.size - filled, 1)
-        return Mined(self._texts[drawn], *similarities, *self._lane.times(), filled, recall if self._approximate else None)
+        return Mined(
+            self._texts[drawn],
+            *similarities,
+            *self._lane.times(),
+            filled,
+            recall if self._approximate else None,
+        )

@@ -27,8 +27,13 @@ class ExactSearch:
     def __call__(self, queries: Tensor, k: int) -> Tensor:
         columns = max((2**22 if queries.is_cpu else 2**27) // len(queries), k)
         # fp16 scores near 1 are 0.0005 apart, and neighbours are often closer than that.
-        wide: dict[str, Any] = {} if queries.dtype == torch.float32 else {"out_dtype": torch.float32}
-        best, found = queries.new_empty(len(queries), 0, dtype=torch.float32), queries.new_empty(len(queries), 0, dtype=torch.int64)
+        wide: dict[str, Any] = (
+            {} if queries.dtype == torch.float32 else {"out_dtype": torch.float32}
+        )
+        best, found = (
+            queries.new_empty(len(queries), 0, dtype=torch.float32),
+            queries.new_empty(len(queries), 0, dtype=torch.int64),
+        )
         for start in range(0, len(self._bank), columns):
             scores = torch.mm(queries, self._bank[start : start + columns].T, **wide)
             top = scores.nan_to_num_(-torch.inf).topk(min(k, scores.shape[1]), sorted=False)
@@ -41,7 +46,9 @@ class ExactSearch:
 class FaissSearch:
     """Searches the bank where it lies, or with `factory` builds that kind of index from it."""
 
-    def __init__(self, device: torch.device, size: int, width: int, factory: str | None, nprobe: int) -> None:
+    def __init__(
+        self, device: torch.device, size: int, width: int, factory: str | None, nprobe: int
+    ) -> None:
         import faiss
         import faiss.contrib.torch_utils
 
@@ -54,7 +61,9 @@ class FaissSearch:
             try:
                 self._new_index(width)
             except RuntimeError as error:
-                raise UserError(f"FAISS can't make --index {factory} here: {first_line(error)[-160:]}") from None
+                raise UserError(
+                    f"FAISS can't make --index {factory} here: {first_line(error)[-160:]}"
+                ) from None
             if size < (needed := max(self._lists, 256 * ("PQ" in factory))):
                 raise UserError(
                     f"--index {factory} needs {needed:,} sentences to train on, and there are "
@@ -86,7 +95,9 @@ class FaissSearch:
             return self._index.search(queries.float(), k)[1]
         if queries.is_cpu:
             return torch.from_numpy(faiss.knn(queries.numpy(), self._bank.numpy(), k, metric)[1])
-        return faiss.knn_gpu(self._resources, queries, self._bank, k, metric=metric, device=self._device.index)[1]
+        return faiss.knn_gpu(
+            self._resources, queries, self._bank, k, metric=metric, device=self._device.index
+        )[1]
 
 
 def has_faiss(device: torch.device) -> bool:
@@ -94,7 +105,9 @@ def has_faiss(device: torch.device) -> bool:
         return False
     import faiss
 
-    return device.type == "cpu" or (hasattr(faiss, "StandardGpuResources") and faiss.get_num_gpus() > 0)
+    return device.type == "cpu" or (
+        hasattr(faiss, "StandardGpuResources") and faiss.get_num_gpus() > 0
+    )
 
 
 def choose_search(
@@ -106,5 +119,7 @@ def choose_search(
         return FaissSearch(device, size, width, factory, nprobe)
     if choice == "faiss" or factory:
         package = "faiss-cpu" if device.type == "cpu" else "faiss-gpu"
-        raise UserError(f"--search faiss and --index need FAISS for this device. Run: pip install {package}")
+        raise UserError(
+            f"--search faiss and --index need FAISS for this device. Run: pip install {package}"
+        )
     return ExactSearch()

@@ -33,14 +33,21 @@ def time_major(texts: Ragged, tokens: int, sequences: int, one_chunk: bool) -> A
     is where its state comes out. `grid` [sequences, longest] is the same tokens by sequence.
     """
     order, longest = np.argsort(-texts.lengths, kind="stable"), int(texts.lengths.max())
-    lengths, starts = padded(texts.lengths[order], sequences), padded(texts.starts[order], sequences)
+    lengths, starts = (
+        padded(texts.lengths[order], sequences),
+        padded(texts.starts[order], sequences),
+    )
     steps = -(-longest // 16) * 16 if one_chunk else _CHUNK
     batch, slots, done = {}, np.zeros((2, tokens), np.int64), 0
     for first in range(0, longest, steps):
-        active = sequences if one_chunk else min(-(-int((lengths > first).sum()) // 4) * 4, sequences)
+        active = (
+            sequences if one_chunk else min(-(-int((lengths > first).sum()) // 4) * 4, sequences)
+        )
         time = np.arange(first, first + steps)[:, None]
         real = time < lengths[:active]
-        chunk = (starts[:active] + np.stack(np.broadcast_arrays(time, lengths[:active] - 1 - time))) * real
+        chunk = (
+            starts[:active] + np.stack(np.broadcast_arrays(time, lengths[:active] - 1 - time))
+        ) * real
         for direction in range(2):
             slots[direction, chunk[direction][real]] = done + np.flatnonzero(real)
         batch[f"chunk{len(batch)}"], done = chunk, done + real.size
@@ -52,7 +59,9 @@ def time_major(texts: Ragged, tokens: int, sequences: int, one_chunk: bool) -> A
 
 
 class BiLSTM(nn.Module):
-    def __init__(self, vocabulary: int, classes: int, attention: bool, dropout: float = DROPOUT) -> None:
+    def __init__(
+        self, vocabulary: int, classes: int, attention: bool, dropout: float = DROPOUT
+    ) -> None:
         super().__init__()
         self.dropout = dropout
         self.words = Table(vocabulary, EMBEDDING)
@@ -74,10 +83,14 @@ class BiLSTM(nn.Module):
         read = x.index_select(0, torch.cat([chunk.flatten() for chunk in chunks]))
         state: Any = [x.new_zeros(1, chunks[0].shape[1], WIDTH)] * 2
         outputs = []
-        for chunk, rows in zip(chunks, read.split([chunk.numel() for chunk in chunks]), strict=True):
+        for chunk, rows in zip(
+            chunks, read.split([chunk.numel() for chunk in chunks]), strict=True
+        ):
             state = [part[:, : chunk.shape[1]] for part in state]
             learning = torch.is_grad_enabled()
-            output, *state = torch.lstm(rows.unflatten(0, chunk.shape), state, weights, True, 1, 0.0, learning, False, False)
+            output, *state = torch.lstm(
+                rows.unflatten(0, chunk.shape), state, weights, True, 1, 0.0, learning, False, False
+            )
             outputs.append(output.flatten(0, 1))
         return torch.cat(outputs).index_select(0, batch["slots"][direction])
 
@@ -86,13 +99,17 @@ class BiLSTM(nn.Module):
         x = self.words(batch["ids"]).to(dtype)
         for layer in range(LAYERS):
             x = dropped(x, self.dropout, batch.get("keys"), layer) if layer else x
-            x = torch.cat([self._direction(x, batch, layer, direction) for direction in range(2)], 1)
+            x = torch.cat(
+                [self._direction(x, batch, layer, direction) for direction in range(2)], 1
+            )
         x = x.float()
         if self.score is None:
             return torch.cat([x[batch["last"], :WIDTH], x[batch["first"], WIDTH:]], 1), None
         grid = batch["grid"]
         weights = self.score(x)[:, 0][grid].masked_fill(~batch["inside"], -1e30).softmax(1)
-        return (weights[:, None] @ x.index_select(0, grid.flatten()).unflatten(0, grid.shape))[:, 0], weights
+        return (weights[:, None] @ x.index_select(0, grid.flatten()).unflatten(0, grid.shape))[
+            :, 0
+        ], weights
 
     def forward(self, batch: Batch, dtype: torch.dtype) -> Tensor:
         return self.out(self.dense(self.pool(batch, dtype)[0]).relu())

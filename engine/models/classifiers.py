@@ -38,7 +38,9 @@ class Labeller:
         if source is None:
             tokenizer = Tokenizer.bundled()
             dropout = bilstm.DROPOUT if settings.dropout is None else settings.dropout
-            lstm = BiLSTM(tokenizer.size, len(labels), settings.model == "bilstm-attention", dropout)
+            lstm = BiLSTM(
+                tokenizer.size, len(labels), settings.model == "bilstm-attention", dropout
+            )
             lstm.initialise(settings.seed)
             return cls(lstm, tokenizer, labels, settings.max_length, aspects)
         model = Classifier(source.encoder(settings.seed, settings.dropout), len(labels))
@@ -78,12 +80,26 @@ class Labeller:
             try:
                 lstm.load_state_dict(folders.read_weights(files))
             except RuntimeError:
-                raise UserError(f"The weights in {name} are not those of the Bi-LSTM that its config describes.") from None
-            return cls(lstm, folders.read_tokenizer(files[0].parent, config), labels, ours["max_length"], ours["aspects"])
+                raise UserError(
+                    f"The weights in {name} are not those of the Bi-LSTM that its config describes."
+                ) from None
+            return cls(
+                lstm,
+                folders.read_tokenizer(files[0].parent, config),
+                labels,
+                ours["max_length"],
+                ours["aspects"],
+            )
         source = Pretrained.open(name)
         model = Classifier(source.encoder(), len(labels))
         if source.has("classifier", "out.weight") and len(labels) > 1:
             source.load(model.head, "classifier")
         else:
             labels = []
-        return cls(model, source.tokenizer, labels, ours.get("max_length", source.shape.max_length), ours.get("aspects"))
+        return cls(
+            model,
+            source.tokenizer,
+            labels,
+            ours.get("max_length", source.shape.max_length),
+            ours.get("aspects"),
+        )

@@ -23,7 +23,11 @@ def _companion(name: str) -> str | None:
         return str(path.parent / "generator")
     other = name.rstrip("/").removesuffix("discriminator") + "generator"
     published = name.startswith("google/electra") and not path.is_dir()
-    return other if path.name.endswith("discriminator") and (published or Path(other).is_dir()) else None
+    return (
+        other
+        if path.name.endswith("discriminator") and (published or Path(other).is_dir())
+        else None
+    )
 
 
 def find_generator(settings: Settings, discriminator: Pretrained) -> Pretrained:
@@ -32,11 +36,15 @@ def find_generator(settings: Settings, discriminator: Pretrained) -> Pretrained:
         name = discriminator.name
     if name is None:
         shape = discriminator.shape
-        new = Pretrained.scratch(discriminator.tokenizer, shape.embedding, *PRESETS[settings.preset].generator_shape)
+        new = Pretrained.scratch(
+            discriminator.tokenizer, shape.embedding, *PRESETS[settings.preset].generator_shape
+        )
         new.config["vocab_size"] = shape.vocabulary
         new.config["max_position_embeddings"] = shape.positions
         return new
-    generator = Pretrained.open(name, discriminator.tokenizer if name == discriminator.name else None)
+    generator = Pretrained.open(
+        name, discriminator.tokenizer if name == discriminator.name else None
+    )
     sizes = generator.shape.vocabulary, discriminator.shape.vocabulary
     if generator.tokenizer.vocabulary != discriminator.tokenizer.vocabulary or sizes[0] != sizes[1]:
         raise UserError(
@@ -57,7 +65,11 @@ def _same_weights(a: nn.Module, b: nn.Module) -> bool:
 
 class Electra(nn.Module):
     def __init__(
-        self, generator: Pretrained, discriminator: Pretrained, settings: Settings, say: Callable[[str], None]
+        self,
+        generator: Pretrained,
+        discriminator: Pretrained,
+        settings: Settings,
+        say: Callable[[str], None],
     ) -> None:
         super().__init__()
         seed = settings.seed
@@ -68,7 +80,9 @@ class Electra(nn.Module):
         self.detection_head = DetectionHead(discriminator.shape)
         generator.head(self.generator_head, "generator", seed + 2)
         self.new_head = not discriminator.head(self.detection_head, "detection", seed + 3)
-        shared = not discriminator.files or _same_weights(self.generator.embeddings, self.discriminator.embeddings)
+        shared = not discriminator.files or _same_weights(
+            self.generator.embeddings, self.discriminator.embeddings
+        )
         if shared:
             self.generator.embeddings = self.discriminator.embeddings
         say(

@@ -39,7 +39,9 @@ class Embeddings(nn.Module):
         if "types" in batch and len(self.types.weight) > 1:
             rest, first_type = rest + self.types(batch["types"]), None
         words, norm = self.words(batch["ids"]), self.norm
-        return dropout_add_layer_norm(words, rest, norm.weight, norm.bias, x_bias=first_type, eps=norm.eps)
+        return dropout_add_layer_norm(
+            words, rest, norm.weight, norm.bias, x_bias=first_type, eps=norm.eps
+        )
 
 
 class Layer(nn.Module):
@@ -53,7 +55,9 @@ class Layer(nn.Module):
         self.down = Dense(shape.inner, shape.hidden)
         self.down_norm = nn.LayerNorm(shape.hidden, shape.eps)
 
-    def forward(self, x: Tensor, offsets: Tensor, keys: Tensor | None, rows: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor, offsets: Tensor, keys: Tensor | None, rows: Tensor | None
+    ) -> Tensor:
         shape, on = self.shape, keys is not None
 
         def close(y: Tensor, dense: Dense, norm: nn.LayerNorm, site: int) -> Tensor:
@@ -77,7 +81,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.shape, self.site, self.recompute = shape, site, False
         self.embeddings = Embeddings(shape)
-        self.project = Dense(shape.embedding, shape.hidden) if shape.embedding != shape.hidden else None
+        self.project = (
+            Dense(shape.embedding, shape.hidden) if shape.embedding != shape.hidden else None
+        )
         self.layers = nn.ModuleList(Layer(shape, site + 3 + 3 * n) for n in range(shape.layers))
 
     def forward(self, batch: Batch, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:

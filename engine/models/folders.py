@@ -20,14 +20,24 @@ from ..errors import UserError, check_format, first_line
 FORMAT = 1
 DETECTION_HEAD = "detection_head.safetensors"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_TOKENIZER = ["tokenizer*.json", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZER = [
+    "tokenizer*.json",
+    "vocab.*",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+]
 
 
 def _fetch(name: str, patterns: list[str]) -> Path:
     path = Path(name)
     if path.is_dir():
         return path
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or (path.parent.name and path.parent.is_dir()):
+    if (
+        path.exists()
+        or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+        or (path.parent.name and path.parent.is_dir())
+    ):
         raise UserError(f"{name} is not a folder. Name a model's folder or a Hugging Face id.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
@@ -70,9 +80,15 @@ def read_weights(files: list[Path]) -> dict[str, Tensor]:
     for file in files:
         try:
             # `weights_only` refuses a pickle that would run code.
-            weights |= torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
+            weights |= (
+                torch.load(file, "cpu", weights_only=True)
+                if file.suffix == ".bin"
+                else load_file(file)
+            )
         except Exception as error:
-            raise UserError(f"{file} is damaged, or holds more than tensors ({type(error).__name__}).") from None
+            raise UserError(
+                f"{file} is damaged, or holds more than tensors ({type(error).__name__})."
+            ) from None
     return {name: value for name, value in weights.items() if isinstance(value, Tensor)}
 
 
@@ -82,7 +98,9 @@ def read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     ours = "sentiwsp" in config and all((folder / name).is_file() for name in tokenizer_files.FILES)
     tokenizer = Tokenizer.read(folder) if ours else Tokenizer.convert(folder)
     if (tokens := tokenizer.size) > config["vocab_size"]:
-        raise UserError(f"{folder} has a tokenizer of {tokens:,} tokens but {config['vocab_size']:,} embeddings.")
+        raise UserError(
+            f"{folder} has a tokenizer of {tokens:,} tokens but {config['vocab_size']:,} embeddings."
+        )
     return tokenizer
 
 
@@ -95,13 +113,26 @@ def files_digest(files: list[Path]) -> str:
 
 
 def write_model(
-    folder: Path, config: dict[str, Any], weights: dict[str, Tensor], tokenizer: Tokenizer, max_length: int
+    folder: Path,
+    config: dict[str, Any],
+    weights: dict[str, Tensor],
+    tokenizer: Tokenizer,
+    max_length: int,
 ) -> None:
     """The config goes last, so a folder that has one is whole."""
     folder.mkdir(exist_ok=True)
     write_tensors(folder / "model.safetensors", weights, {"format": "pt"})
     write_text(folder / "tokenizer.json", tokenizer.build().to_str())
-    kept = {k: v for k, v in json.loads(tokenizer.config).items() if k not in ("is_local", "local_files_only", "name_or_path")}
+    kept = {
+        k: v
+        for k, v in json.loads(tokenizer.config).items()
+        if k not in ("is_local", "local_files_only", "name_or_path")
+    }
     write_json(folder / "tokenizer_config.json", kept | {"model_max_length": max_length})
-    config = {key: value for key, value in config.items() if key not in ("_name_or_path", "torch_dtype")}
-    write_json(folder / "config.json", config | {"dtype": "float32", "sentiwsp": config.get("sentiwsp", {}) | {"format": FORMAT}})
+    config = {
+        key: value for key, value in config.items() if key not in ("_name_or_path", "torch_dtype")
+    }
+    write_json(
+        folder / "config.json",
+        config | {"dtype": "float32", "sentiwsp": config.get("sentiwsp", {}) | {"format": FORMAT}},
+    )

@@ -9,7 +9,9 @@ from torch import nn
 from ..runtime.optimizer import Group
 
 
-def parameter_groups(model: nn.Module, weight_decay: float, layer_decay: float = 1.0) -> dict[str, Group]:
+def parameter_groups(
+    model: nn.Module, weight_decay: float, layer_decay: float = 1.0
+) -> dict[str, Group]:
     """Each weight once, tied ones under their first name.
 
     The head trains at the full lr, the last layer at `layer_decay` of it, and so on down to the
@@ -26,7 +28,13 @@ def parameter_groups(model: nn.Module, weight_decay: float, layer_decay: float =
 
     def group(name: str, matrix: bool) -> Group:
         # The generator's head multiplies by its word table. Other tables are only looked up.
-        looked_up = re.search(r"(words|positions|types)\.weight", name) and not name.startswith("generator.embeddings.words")
-        return Group(weight_decay * matrix, layer_decay ** (top - depths.get(name, top)), matrix and not looked_up)
+        looked_up = re.search(r"(words|positions|types)\.weight", name) and not name.startswith(
+            "generator.embeddings.words"
+        )
+        return Group(
+            weight_decay * matrix,
+            layer_decay ** (top - depths.get(name, top)),
+            matrix and not looked_up,
+        )
 
     return {name: group(name, weight.dim() > 1) for name, weight in weights.items()}

@@ -20,9 +20,13 @@ class GeneratorHead(nn.Module):
         self.norm = nn.LayerNorm(shape.embedding, shape.eps)
         self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
 
-    def forward(self, states: Tensor, words: Tensor, labels: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, states: Tensor, words: Tensor, labels: Tensor, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The summed cross-entropy over the embedding table `words`, and a sample for each row."""
-        x = self.norm(bias_gelu(self.dense.product(states), self.dense.bias).float()).to(states.dtype)
+        x = self.norm(bias_gelu(self.dense.product(states), self.dense.bias).float()).to(
+            states.dtype
+        )
         words = as_dtype(words, x.dtype)
         return mlm_loss_and_sample(x, words, self.bias, labels, reduction="sum", uniform=uniform)
 
@@ -35,7 +39,9 @@ class DetectionHead(nn.Module):
     def forward(self, states: Tensor, replaced: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss over `real` tokens, and the logits."""
         x, out = bias_gelu(self.dense.product(states), self.dense.bias), self.out
-        return rtd_loss(x, out.weight, out.bias, replaced, mask=real, reduction="sum", return_logits=True)
+        return rtd_loss(
+            x, out.weight, out.bias, replaced, mask=real, reduction="sum", return_logits=True
+        )
 
 
 class Classifier(nn.Module):

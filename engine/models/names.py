@@ -21,20 +21,34 @@ _ENCODER = {
     "embeddings.norm": "embeddings.LayerNorm",
     "project": "embeddings_project",
 }
-_DETECTION = {"dense": "discriminator_predictions.dense", "out": "discriminator_predictions.dense_prediction"}
+_DETECTION = {
+    "dense": "discriminator_predictions.dense",
+    "out": "discriminator_predictions.dense_prediction",
+}
 _CLASSIFIER = {"dense": "classifier.dense", "out": "classifier.out_proj"}
 _HEADS = {
     "generator": {
-        "electra": {"dense": "generator_predictions.dense", "norm": "generator_predictions.LayerNorm", "": "generator_lm_head"},
-        "bert": {"dense": "cls.predictions.transform.dense", "norm": "cls.predictions.transform.LayerNorm", "": "cls.predictions"},
+        "electra": {
+            "dense": "generator_predictions.dense",
+            "norm": "generator_predictions.LayerNorm",
+            "": "generator_lm_head",
+        },
+        "bert": {
+            "dense": "cls.predictions.transform.dense",
+            "norm": "cls.predictions.transform.LayerNorm",
+            "": "cls.predictions",
+        },
         "roberta": {"dense": "lm_head.dense", "norm": "lm_head.layer_norm", "": "lm_head"},
     },
     "detection": dict.fromkeys(FAMILIES, _DETECTION),
-    "classifier": dict.fromkeys(FAMILIES, _CLASSIFIER) | {"bert": {"dense": "pooler.dense", "out": "classifier"}},
-}  # fmt: skip
+    "classifier": dict.fromkeys(FAMILIES, _CLASSIFIER)
+    | {"bert": {"dense": "pooler.dense", "out": "classifier"}},
+}
 ARCHITECTURE = {"electra": "Electra", "bert": "Bert", "roberta": "Roberta"}
 # Copies of tied weights, and buffers, which `transformers` makes again when it loads.
-REDUNDANT = re.compile(r"decoder\.(weight|bias)$|generator_lm_head\.weight$|(position|token_type)_ids$")
+REDUNDANT = re.compile(
+    r"decoder\.(weight|bias)$|generator_lm_head\.weight$|(position|token_type)_ids$"
+)
 IN_BASE_MODEL = re.compile(r"embeddings|encoder\.|pooler\.")
 
 
@@ -52,4 +66,6 @@ def their_names(family: str, part: str, ours: str) -> list[str]:
 def plain_name(family: str, stored: str) -> str:
     """Without the family's prefix, and with LayerNorm's present names."""
     name = stored.removeprefix(f"{family}.")
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace(
+        "LayerNorm.beta", "LayerNorm.bias"
+    )

@@ -36,13 +36,27 @@ class Pretrained:
         files = folders.weight_files(name)
         stored = folders.read_weights(files)
         tied = config.get("tie_word_embeddings", True)
-        weights = {plain_name(family, k): v for k, v in stored.items() if not (tied and REDUNDANT.search(k))}
-        return cls(name, config, tokenizer or folders.read_tokenizer(files[0].parent, config), files, weights)
+        weights = {
+            plain_name(family, k): v
+            for k, v in stored.items()
+            if not (tied and REDUNDANT.search(k))
+        }
+        return cls(
+            name,
+            config,
+            tokenizer or folders.read_tokenizer(files[0].parent, config),
+            files,
+            weights,
+        )
 
     @classmethod
     def scratch(cls, tokenizer: Tokenizer, embedding: int, layers: int, width: int) -> Pretrained:
         config = electra_config(tokenizer.size, embedding, layers, width)
-        return cls(f"ELECTRA {layers} x {width} from scratch", config | {"pad_token_id": tokenizer.special("pad")}, tokenizer)
+        return cls(
+            f"ELECTRA {layers} x {width} from scratch",
+            config | {"pad_token_id": tokenizer.special("pad")},
+            tokenizer,
+        )
 
     @property
     def shape(self) -> Shape:
@@ -63,7 +77,9 @@ class Pretrained:
                 stored = self.weights.pop(name, None)
                 if stored is None or stored.shape != piece.shape:
                     found = "none" if stored is None else f"one of shape {list(stored.shape)}"
-                    raise UserError(f"{self.name} should have a weight {name} of shape {list(piece.shape)}, but has {found}.")
+                    raise UserError(
+                        f"{self.name} should have a weight {name} of shape {list(piece.shape)}, but has {found}."
+                    )
                 piece.copy_(stored)
 
     def encoder(self, seed: int = 0, dropout: float | None = None, site: int = 0) -> Encoder:
@@ -83,7 +99,11 @@ class Pretrained:
         return found
 
     def export(
-        self, folder: Path, parts: dict[str, nn.Module], max_length: int | None = None, **config: Any
+        self,
+        folder: Path,
+        parts: dict[str, nn.Module],
+        max_length: int | None = None,
+        **config: Any,
     ) -> None:
         """Writes `parts`, by their names in `their_names`, with the weights that we did not train."""
         family, config = self.shape.family, self.config | config
@@ -95,15 +115,25 @@ class Pretrained:
         for part, module in parts.items():
             for ours, weight in module.named_parameters():
                 names = their_names(family, part, ours)
-                weights |= zip(names, weight.detach().to("cpu", torch.float32).chunk(len(names)), strict=True)
+                weights |= zip(
+                    names, weight.detach().to("cpu", torch.float32).chunk(len(names)), strict=True
+                )
         folder.mkdir(exist_ok=True)
-        beside = [name for name in weights if family != "electra" and name.startswith("discriminator_")]
+        beside = [
+            name for name in weights if family != "electra" and name.startswith("discriminator_")
+        ]
         if beside:
-            write_tensors(folder / folders.DETECTION_HEAD, {name: weights.pop(name) for name in beside})
+            write_tensors(
+                folder / folders.DETECTION_HEAD, {name: weights.pop(name) for name in beside}
+            )
         if all(IN_BASE_MODEL.match(name) for name in weights):
             kind = "Model"
         else:
-            weights = {f"{family}.{n}" if IN_BASE_MODEL.match(n) else n: w for n, w in weights.items()}
+            weights = {
+                f"{family}.{n}" if IN_BASE_MODEL.match(n) else n: w for n, w in weights.items()
+            }
         if kind:
             config["architectures"] = [ARCHITECTURE[family] + kind]
-        folders.write_model(folder, config, weights, self.tokenizer, max_length or self.shape.max_length)
+        folders.write_model(
+            folder, config, weights, self.tokenizer, max_length or self.shape.max_length
+        )

@@ -44,7 +44,9 @@ class Shape:
     def of(cls, name: str, config: dict[str, Any], dropout: float | None = None) -> Shape:
         family = config.get("model_type")
         if family not in FAMILIES:
-            raise UserError(f"{name} is a {family} model. Only ELECTRA, BERT and RoBERTa are supported.")
+            raise UserError(
+                f"{name} is a {family} model. Only ELECTRA, BERT and RoBERTa are supported."
+            )
         for key, value in _ONLY.items():
             if config.get(key, value) != value:
                 raise UserError(f"{name} has {key} = {config[key]}. Only {value} is supported.")
@@ -73,4 +75,6 @@ class Shape:
 
 def electra_config(vocabulary: int, embedding: int, layers: int, width: int) -> dict[str, Any]:
     sizes = vocabulary, width, layers, max(width // 64, 1), 4 * width, 512
-    return {"model_type": "electra", "embedding_size": embedding} | dict(zip(_SIZES, sizes, strict=True))
+    return {"model_type": "electra", "embedding_size": embedding} | dict(
+        zip(_SIZES, sizes, strict=True)
+    )

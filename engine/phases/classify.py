@@ -25,7 +25,13 @@ def model_inputs(model: nn.Module, texts: Ragged, backend: Backend) -> Arrays:
 
 
 @torch.no_grad()
-def apply(function: Callable[[Batch], Tensor], width: int, model: nn.Module, texts: Ragged, backend: Backend) -> Tensor:
+def apply(
+    function: Callable[[Batch], Tensor],
+    width: int,
+    model: nn.Module,
+    texts: Ragged,
+    backend: Backend,
+) -> Tensor:
     """`function`'s row for each text, in order and on the host. Ranks share the texts out."""
     result = torch.zeros(len(texts), width, device=backend.device)
     batches = by_token_budget(texts.lengths, 32_768 if backend.on_gpu else 4096)
@@ -41,20 +47,30 @@ def probabilities(model: nn.Module, classes: int, texts: Ragged, backend: Backen
     if backend.dtype != torch.float32:
         best = logits.topk(2).values
         close = np.flatnonzero((best[:, 0] - best[:, 1] < _CLOSE_CALL).numpy())
-        logits[close] = apply(lambda batch: model(batch, torch.float32), classes, model, texts.take(close), backend)
+        logits[close] = apply(
+            lambda batch: model(batch, torch.float32), classes, model, texts.take(close), backend
+        )
     return logits.softmax(1).numpy()
 
 
 @torch.no_grad()
-def word_weights(model: BiLSTM, texts: Ragged, pieces: Callable[[np.ndarray], list[str]], backend: Backend) -> list[list[tuple[str, float]]]:
+def word_weights(
+    model: BiLSTM, texts: Ragged, pieces: Callable[[np.ndarray], list[str]], backend: Backend
+) -> list[list[tuple[str, float]]]:
     """Each text's words with their attention. The special tokens hold the rest of it."""
     result: list[list[tuple[str, float]]] = [[] for _ in range(len(texts))]
     for rows in by_token_budget(texts.lengths, 4096):
-        weights = model.pool(backend.put(model_inputs(model, texts.take(rows), backend)), torch.float32)[1]
+        weights = model.pool(
+            backend.put(model_inputs(model, texts.take(rows), backend)), torch.float32
+        )[1]
         assert weights is not None
         for row, shares in zip(rows, weights.tolist(), strict=False):
             words = result[row]
-            for piece, share in zip(pieces(texts.columns["ids"][texts.starts[row] :][: texts.lengths[row]]), shares, strict=False):
+            for piece, share in zip(
+                pieces(texts.columns["ids"][texts.starts[row] :][: texts.lengths[row]]),
+                shares,
+                strict=False,
+            ):
                 word, total = ("", 0.0) if piece.startswith(" ") or not words else words.pop()
                 words.append((word + piece.strip(), total + share))
     return result

@@ -26,9 +26,13 @@ def contrastive_loss(embeddings: Tensor, ids: Tensor, settings: Settings) -> Ten
             positive_ids=ids[:size], negative_ids=ids[size:].view(size, -1),
         )  # fmt: skip
     if s.similarity == "cosine":
-        queries, positives, negatives = (F.normalize(x, dim=-1) for x in (queries, positives, negatives))
+        queries, positives, negatives = (
+            F.normalize(x, dim=-1) for x in (queries, positives, negatives)
+        )
     near, far = (queries * positives).sum(1), (queries[:, None] * negatives).sum(2)
     if s.loss == "triplet":
         return (s.margin - near[:, None] + far).relu().mean()
     # Eq. 5, with the cosine moved to [0, 1] so that both logarithms exist.
-    return -(((1 + near) / 2).clamp_min(1e-6).log() + ((1 - far) / 2).clamp_min(1e-6).log().sum(1)).mean()
+    return -(
+        ((1 + near) / 2).clamp_min(1e-6).log() + ((1 - far) / 2).clamp_min(1e-6).log().sum(1)
+    ).mean()

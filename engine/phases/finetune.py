@@ -32,7 +32,13 @@ _HEADLINE = ("accuracy", "macro_f1")
 
 
 class FinetunePhase(Phase):
-    def __init__(self, settings: Settings, source: Pretrained | None, backend: Backend, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        source: Pretrained | None,
+        backend: Backend,
+        say: Callable[[str], None],
+    ) -> None:
         super().__init__(settings, backend, say)
         s = settings
         splits = self.splits = load_splits(s, Reading.of(s, say))
@@ -45,19 +51,30 @@ class FinetunePhase(Phase):
         self.model = self.labeller.model.to(backend.device)
         self.groups = parameter_groups(self.model, s.weight_decay, s.layer_decay)
         self.encoded = {name: self._encode(getattr(splits, name)) for name in self.counts}
-        self.order, self.epoch = Order(len(splits.train), s.seed), -(-len(splits.train) // s.batch_size)
+        self.order, self.epoch = (
+            Order(len(splits.train), s.seed),
+            -(-len(splits.train) // s.batch_size),
+        )
         if s.steps is None:
             s.fill(epochs=10 if source is None else 8 if splits.has_aspects else 4)
         self.steps = s.steps or s.epochs * self.epoch
         self.adam_eps = 1e-8 if source is None else self.adam_eps
-        self.inputs = {"data": (splits.name, splits.digest()), "model": (s.model, source.digest() if source else s.model)}
-        self._best = {name: weight.detach().to("cpu", copy=True) for name, weight in self.model.named_parameters()}
+        self.inputs = {
+            "data": (splits.name, splits.digest()),
+            "model": (s.model, source.digest() if source else s.model),
+        }
+        self._best = {
+            name: weight.detach().to("cpu", copy=True)
+            for name, weight in self.model.named_parameters()
+        }
         self._best_so_far = torch.tensor([-1.0, 0.0], dtype=torch.float64)  # accuracy, step
 
     def _encode(self, examples: list[Example]) -> tuple[Ragged, np.ndarray]:
         aspects = [e.aspect or "" for e in examples] if self.splits.has_aspects else None
         number = {label: index for index, label in enumerate(self.splits.labels)}
-        texts = self.labeller.tokenizer.encode([e.text for e in examples], aspects, self.settings.max_length)
+        texts = self.labeller.tokenizer.encode(
+            [e.text for e in examples], aspects, self.settings.max_length
+        )
         return texts, np.array([number[e.label] for e in examples], np.int64)
 
     def rows(self, step: int) -> np.ndarray:
@@ -93,25 +110,35 @@ class FinetunePhase(Phase):
         if done % self.epoch and done != self.steps:
             return {}
         result = self._score("valid")[0]
-        if result["accuracy"] >= self._best_so_far[0]:  # A tie goes to the model that trained longer.
+        if (
+            result["accuracy"] >= self._best_so_far[0]
+        ):  # A tie goes to the model that trained longer.
             self._best_so_far.copy_(torch.tensor([result["accuracy"], done], dtype=torch.float64))
             for name, weight in self.model.named_parameters():
                 self._best[name].copy_(weight.detach())
         return {"epoch": done / self.epoch} | {f"valid_{name}": result[name] for name in _HEADLINE}
 
     def state(self) -> dict[str, Tensor]:
-        return {f"best/{name}": weight for name, weight in self._best.items()} | {"best": self._best_so_far}
+        return {f"best/{name}": weight for name, weight in self._best.items()} | {
+            "best": self._best_so_far
+        }
 
     def _examples(self, split: str, scores: np.ndarray) -> dict[str, Any]:
         examples, labels = getattr(self.splits, split), self.splits.labels
         texts, truth = self.encoded[split]
         wrong = np.flatnonzero(scores.argmax(1) != truth)
         worst = wrong[np.argsort(-scores[wrong].max(1))[:10]]
-        shown: dict[str, Any] = {"mistakes": [(examples[n], labels[scores[n].argmax()], scores[n].max()) for n in worst]}
+        shown: dict[str, Any] = {
+            "mistakes": [(examples[n], labels[scores[n].argmax()], scores[n].max()) for n in worst]
+        }
         if isinstance(self.model, BiLSTM) and self.model.score is not None:
             rows = np.linspace(0, len(texts) - 1, min(len(texts), 8)).astype(int)
-            weights = word_weights(self.model, texts.take(rows), self.labeller.tokenizer.pieces, self.backend)
-            shown["attention"] = [(labels[scores[n].argmax()], words) for n, words in zip(rows, weights, strict=True)]
+            weights = word_weights(
+                self.model, texts.take(rows), self.labeller.tokenizer.pieces, self.backend
+            )
+            shown["attention"] = [
+                (labels[scores[n].argmax()], words) for n, words in zip(rows, weights, strict=True)
+            ]
         return shown
 
     def finish(self) -> Outcome:

@@ -16,7 +16,9 @@ from ..settings import Settings
 
 
 class Pairs:
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Tokenizer, say: Callable[[str], None]
+    ) -> None:
         s = self._settings = settings
         everything = open_corpus(s, tokenizer, say)
         self.corpus = everything.opinionated(s.sentiment_share, s.max_sentences, s.seed)
@@ -31,7 +33,10 @@ class Pairs:
                 f"Only {kept}, and training needs {needed:,}. Widen --sentiment-share, raise "
                 "--max-sentences, add data, or lower --batch-size and --negatives."
             )
-        say(f"kept: {kept}" + f" (--max-sentences {s.max_sentences:,})" * (len(self.corpus) == s.max_sentences))
+        say(
+            f"kept: {kept}"
+            + f" (--max-sentences {s.max_sentences:,})" * (len(self.corpus) == s.max_sentences)
+        )
         self._order, self._mask_id = Order(len(self.corpus), s.seed), tokenizer.special("mask")
 
     def rows(self, step: int, steps: int = 1) -> np.ndarray:
@@ -46,4 +51,7 @@ class Pairs:
     def queries(self, step: int) -> Ragged:
         s, sentences = self._settings, self.corpus.take(self.rows(step))
         hidden = choose_query(sentences, s.p_s, generator(s.seed, step, Purpose.MASK))
-        return Ragged(sentences.lengths, {"ids": np.where(hidden, np.int32(self._mask_id), token_ids(sentences))})
+        return Ragged(
+            sentences.lengths,
+            {"ids": np.where(hidden, np.int32(self._mask_id), token_ids(sentences))},
+        )

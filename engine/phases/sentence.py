@@ -40,20 +40,28 @@ class ContrastStep(Step):
 class SentencePhase(Phase):
     model: Encoder
 
-    def __init__(self, settings: Settings, source: Pretrained, backend: Backend, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, source: Pretrained, backend: Backend, say: Callable[[str], None]
+    ) -> None:
         super().__init__(settings, backend, say)
         s, preset = settings, PRESETS[settings.preset]
         self.source, self.pairs = source, Pairs(s, source.tokenizer, say)
         total = preset.inbatch_steps + preset.hard_steps
         share = capped_steps(total, len(self.pairs.corpus), s.batch_size) / total
-        s.fill(inbatch_steps=round(preset.inbatch_steps * share), steps=max(round(preset.hard_steps * share), 1))
+        s.fill(
+            inbatch_steps=round(preset.inbatch_steps * share),
+            steps=max(round(preset.hard_steps * share), 1),
+        )
         s.fill(refresh_every=min(max(-(-s.steps // preset.windows), 1), 2000))
         self.steps, self.profile_from = s.inbatch_steps + s.steps, s.inbatch_steps + 3
         self.model = source.encoder(s.seed, s.dropout).to(backend.device)
         self.model.recompute = s.activation_checkpointing
         self.groups = parameter_groups(self.model, s.weight_decay)
         self.inputs = self.pairs.corpus.inputs() | {"model": (source.name, source.digest())}
-        say(f"in-batch steps: {s.inbatch_steps:,}, hard-negative steps: {s.steps:,}, refreshed every {s.refresh_every:,}")
+        say(
+            f"in-batch steps: {s.inbatch_steps:,}, hard-negative steps: {s.steps:,}, "
+            f"refreshed every {s.refresh_every:,}"
+        )
         self.windows = Windows(s, self.pairs, self.model, backend, say) if s.steps else None
 
     def lr(self, step: int) -> float:
@@ -80,7 +88,10 @@ class SentencePhase(Phase):
         (sequences, ids), backend = self.sequences(step), self.backend
         sequences.columns["keys"] = dropout_keys(self.settings.seed, step, sequences.tokens)
         parts = backend.micro_batches(sequences.lengths)
-        passes = [sequences.take(rows).packed(backend.round_tokens, backend.round_sequences(len(rows))) for rows in parts]
+        passes = [
+            sequences.take(rows).packed(backend.round_tokens, backend.round_sequences(len(rows)))
+            for rows in parts
+        ]
         places = {"ids": ids, "rows": np.concatenate([ids[:0], *parts])}
         return ContrastStep(passes, sequences.tokens, places, [len(rows) for rows in parts])
 
@@ -104,7 +115,9 @@ class SentencePhase(Phase):
                 states, backward = self.graphs.forward(self.embed, arrays)
             embeddings[rows[number]] = states[: step.sizes[number]]
         with mark("forward"):
-            loss = contrastive_loss(ranks.sum(embeddings).requires_grad_(), places["ids"], self.settings)
+            loss = contrastive_loss(
+                ranks.sum(embeddings).requires_grad_(), places["ids"], self.settings
+            )
             (cached,) = torch.autograd.grad(loss, embeddings)
         for number in reversed(range(len(step.passes))):
             if number < len(step.passes) - 1:
@@ -122,7 +135,10 @@ class SentencePhase(Phase):
         ids = np.split(sequences.columns["ids"], sequences.starts[1:])
         texts = ["".join(self.source.tokenizer.pieces(row[1:-1])) for row in ids]
         each = len(texts) // size - 2
-        shown = [(texts[n], texts[size + n], texts[2 * size + n * each :][:each]) for n in range(min(size, 4))]
+        shown = [
+            (texts[n], texts[size + n], texts[2 * size + n * each :][:each])
+            for n in range(min(size, 4))
+        ]
         return Outcome({"sentences": len(self.pairs.corpus)}, {"queries": shown})
 
     def export(self, folder: Path) -> None:

@@ -37,7 +37,9 @@ def fill_defaults(settings: Settings, source: Pretrained | None) -> None:
     elif settings.phase == "word":
         settings.fill(batch_size=preset.word_batch, lr=preset.word_lr, warmup=0.075)
     else:
-        settings.fill(batch_size=preset.sentence_batch, lr=preset.sentence_lr, max_sentences=500_000)
+        settings.fill(
+            batch_size=preset.sentence_batch, lr=preset.sentence_lr, max_sentences=500_000
+        )
         settings.fill(temperature=preset.temperature if settings.similarity == "cosine" else 1.0)
     settings.fill(max_length=min(128, longest))
     check_length(settings, source)
@@ -45,4 +47,6 @@ def fill_defaults(settings: Settings, source: Pretrained | None) -> None:
 
 def check_length(settings: Settings, source: Pretrained) -> None:
     if settings.max_length > source.shape.max_length:
-        raise UserError(f"--max-length is {settings.max_length}, but {source.name} has {source.shape.max_length} positions.")
+        raise UserError(
+            f"--max-length is {settings.max_length}, but {source.name} has {source.shape.max_length} positions."
+        )

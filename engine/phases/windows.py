@@ -26,7 +26,14 @@ _PACE = 0.9  # The share of a window by which its refresh is all queued.
 
 
 class Windows:
-    def __init__(self, settings: Settings, pairs: Pairs, encoder: Encoder, backend: Backend, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        pairs: Pairs,
+        encoder: Encoder,
+        backend: Backend,
+        say: Callable[[str], None],
+    ) -> None:
         s = self._settings = settings
         self._pairs, self._encoder, self._backend = pairs, encoder, backend
         self._count, self._mining = -(-s.steps // s.refresh_every), -1
@@ -40,11 +47,15 @@ class Windows:
         say(self._refresher.describe())
         self._snapshot = Encoder(encoder.shape).to(backend.device).requires_grad_(False)
         self._graphs = Graphs(backend)  # The refresher's stream needs a memory pool of its own.
-        self._negatives = np.zeros((min(s.refresh_every, s.steps) * s.batch_size, s.negatives), np.int32)
+        self._negatives = np.zeros(
+            (min(s.refresh_every, s.steps) * s.batch_size, s.negatives), np.int32
+        )
         self._take_snapshot()
 
     def state(self) -> dict[str, Tensor]:
-        snapshot = {f"snapshot/{name}": weight for name, weight in self._snapshot.named_parameters()}
+        snapshot = {
+            f"snapshot/{name}": weight for name, weight in self._snapshot.named_parameters()
+        }
         return snapshot | {"negatives": torch.from_numpy(self._negatives)}
 
     def negatives(self, step: int) -> np.ndarray:
@@ -59,7 +70,9 @@ class Windows:
         return self._snapshot.embed(batch, self._backend.dtype)
 
     def _encode(self, sentences: Ragged) -> Tensor:
-        packed = sentences.packed(self._backend.round_tokens, self._backend.round_sequences(len(sentences)))
+        packed = sentences.packed(
+            self._backend.round_tokens, self._backend.round_sequences(len(sentences))
+        )
         return self._graphs.run(self._embed, packed)[: len(sentences)]
 
     def start(self, window: int, same_bank: bool = False) -> None:
@@ -75,7 +88,9 @@ class Windows:
         if not same_bank:
             cast_shadows(self._snapshot, self._backend.dtype)
         encode_corpus = None if same_bank else lambda rows: self._encode(pairs.sentences(rows))
-        self._refresher.start(encode_corpus, encode_queries, pairs.rows(first, steps), seed=(s.seed, window))
+        self._refresher.start(
+            encode_corpus, encode_queries, pairs.rows(first, steps), seed=(s.seed, window)
+        )
         self._mining = window
 
     def before(self, step: int) -> Metrics:

@@ -25,21 +25,30 @@ from ..settings import Settings
 from .start import check_length
 
 
-
 class WordPhase(Phase):
     sums = ("loss", "generator_loss", "detection_loss", "replaced", "flagged", "caught")
     model: Electra
 
-    def __init__(self, settings: Settings, source: Pretrained, backend: Backend, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, source: Pretrained, backend: Backend, say: Callable[[str], None]
+    ) -> None:
         super().__init__(settings, backend, say)
         self.source, self.generator_source = source, find_generator(settings, source)
         check_length(settings, self.generator_source)
-        self.corpus = open_corpus(settings, source.tokenizer, say).sample(settings.max_sentences, settings.seed)
-        self.order, self.mask_id = Order(len(self.corpus), settings.seed), source.tokenizer.special("mask")
+        self.corpus = open_corpus(settings, source.tokenizer, say).sample(
+            settings.max_sentences, settings.seed
+        )
+        self.order, self.mask_id = (
+            Order(len(self.corpus), settings.seed),
+            source.tokenizer.special("mask"),
+        )
         self.model = Electra(self.generator_source, source, settings, say).to(backend.device)
         self.groups = parameter_groups(self.model, settings.weight_decay)
         preset = PRESETS[settings.preset]
-        settings.fill(steps=capped_steps(preset.word_steps, len(self.corpus), settings.batch_size), head_steps=0)
+        settings.fill(
+            steps=capped_steps(preset.word_steps, len(self.corpus), settings.batch_size),
+            head_steps=0,
+        )
         self.steps = settings.steps
         self.inputs = self.corpus.inputs() | {
             "model": (source.name, source.digest()),
@@ -50,7 +59,9 @@ class WordPhase(Phase):
         """The step's sentences, with every random draw that the step will need."""
         s = self.settings
         sentences = self.corpus.take(self.order.take(step * s.batch_size, s.batch_size))
-        chosen, hidden = choose_words(sentences, s.mask_share, s.p_w, generator(s.seed, step, Purpose.MASK))
+        chosen, hidden = choose_words(
+            sentences, s.mask_share, s.p_w, generator(s.seed, step, Purpose.MASK)
+        )
         original = token_ids(sentences)
         columns = {
             "ids": np.where(hidden, np.int32(self.mask_id), original),
@@ -62,14 +73,18 @@ class WordPhase(Phase):
         return Ragged(sentences.lengths, columns)
 
     def _pass(self, sentences: Ragged, counts: np.ndarray) -> Arrays:
-        batch = sentences.packed(self.backend.round_tokens, self.backend.round_sequences(len(sentences)))
+        batch = sentences.packed(
+            self.backend.round_tokens, self.backend.round_sequences(len(sentences))
+        )
         chosen = np.flatnonzero(batch["chosen"])
         size = self.backend.round_tokens(len(chosen))
         return batch | {
             "rows": padded(chosen, size),
             "labels": padded(batch["original"][chosen], size, IGNORED),
             "uniform": padded(batch["uniform"][chosen], size),
-            "slot": np.maximum(batch["chosen"].cumsum() - 1, 0),  # A chosen token's place in `rows`.
+            "slot": np.maximum(
+                batch["chosen"].cumsum() - 1, 0
+            ),  # A chosen token's place in `rows`.
             "real": np.arange(len(batch["ids"])) < sentences.tokens,
             "counts": counts,
         }
@@ -77,7 +92,10 @@ class WordPhase(Phase):
     def batch(self, step: int) -> Step:
         sentences = self.masked(step)
         counts = np.array([max(sentences.columns["chosen"].sum(), 1), sentences.tokens], np.float32)
-        passes = [self._pass(sentences.take(rows), counts) for rows in self.backend.micro_batches(sentences.lengths)]
+        passes = [
+            self._pass(sentences.take(rows), counts)
+            for rows in self.backend.micro_batches(sentences.lengths)
+        ]
         if step < self.settings.head_steps:
             passes = [batch | {"head_only": counts} for batch in passes]
         return Step(passes, sentences.tokens)
@@ -93,7 +111,9 @@ class WordPhase(Phase):
     def _detect(self, batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor]:
         with torch.set_grad_enabled(torch.is_grad_enabled() and "head_only" not in batch):
             states = self.model.discriminator(batch | {"ids": corrupted}, self.backend.dtype)
-        loss, logits = self.model.detection_head(states, corrupted != batch["original"], batch["real"])
+        loss, logits = self.model.detection_head(
+            states, corrupted != batch["original"], batch["real"]
+        )
         return loss, (logits > 0) & batch["real"]
 
     def loss(self, batch: Batch) -> Tensor:
@@ -118,12 +138,24 @@ class WordPhase(Phase):
         batch = self.backend.put(self._pass(sentences, np.ones(2, np.float32)))
         corrupted = self._generate(batch)[1]
         pieces, flagged = self.source.tokenizer.pieces, self._detect(batch, corrupted)[1]
-        columns = pieces(batch["original"].tolist()), pieces(corrupted.tolist()), batch["chosen"].tolist(), flagged.tolist()
+        columns = (
+            pieces(batch["original"].tolist()),
+            pieces(corrupted.tolist()),
+            batch["chosen"].tolist(),
+            flagged.tolist(),
+        )
         tokens = list(zip(*columns, strict=True))
-        shown = [tokens[start + 1 : start + n - 1] for start, n in zip(sentences.starts, sentences.lengths, strict=True)]
+        shown = [
+            tokens[start + 1 : start + n - 1]
+            for start, n in zip(sentences.starts, sentences.lengths, strict=True)
+        ]
         return Outcome({"sentences": len(self.corpus)}, {"replacements": shown})
 
     def export(self, folder: Path) -> None:
         model = self.model
-        self.generator_source.export(folder / "generator", {"encoder": model.generator, "generator": model.generator_head})
-        self.source.export(folder / "model", {"encoder": model.discriminator, "detection": model.detection_head})
+        self.generator_source.export(
+            folder / "generator", {"encoder": model.generator, "generator": model.generator_head}
+        )
+        self.source.export(
+            folder / "model", {"encoder": model.discriminator, "detection": model.detection_head}
+        )

@@ -31,7 +31,9 @@ class Chart:
 
 def _chart(name: str, metrics: list[dict[str, float]]) -> Chart:
     pairs = np.array([(line["step"], line[name]) for line in metrics if name in line])
-    steps, values = np.array([part.mean(0) for part in np.array_split(pairs, min(len(pairs), _MOST_POINTS))]).T
+    steps, values = np.array(
+        [part.mean(0) for part in np.array_split(pairs, min(len(pairs), _MOST_POINTS))]
+    ).T
     last = int(metrics[-1]["step"])
     low, high = 0 if name == "tokens_per_s" else values.min(), values.max()
     high = high if high > low else low + 1

@@ -22,7 +22,11 @@ _TEMPLATES = jinja2.Environment(
 
 
 def write_report(
-    folder: Path, settings: Settings, summary: dict[str, Any], metrics: list[dict[str, float]], examples: dict[str, Any]
+    folder: Path,
+    settings: Settings,
+    summary: dict[str, Any],
+    metrics: list[dict[str, float]],
+    examples: dict[str, Any],
 ) -> None:
     page = _TEMPLATES.get_template("report.html.jinja").render(
         settings=settings.in_force(), summary=summary, charts=charts(metrics), examples=examples,
@@ -38,7 +42,11 @@ def _shareable(name: str | None) -> str:
     return "".join(before) + (path.name if path.exists() else last)
 
 
-def write_card(folder: Path, settings: Settings, summary: dict[str, Any], inputs: dict[str, tuple[str, str]]) -> None:
+def write_card(
+    folder: Path, settings: Settings, summary: dict[str, Any], inputs: dict[str, tuple[str, str]]
+) -> None:
     names = {role: _shareable(name) for role, (name, _) in inputs.items()}
-    card = _TEMPLATES.get_template("card.md.jinja").render(settings=settings, summary=summary, names=names)
+    card = _TEMPLATES.get_template("card.md.jinja").render(
+        settings=settings, summary=summary, names=names
+    )
     write_text(folder / "README.md", card)

@@ -13,13 +13,21 @@ def score(truth: np.ndarray, predicted: np.ndarray, labels: list[str]) -> dict[s
     confusion = np.bincount(truth * count + predicted, minlength=count**2).reshape(count, count)
     right, support, guessed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     f1 = 2 * right / np.maximum(support + guessed, 1)
-    columns = {"precision": right / np.maximum(guessed, 1), "recall": right / np.maximum(support, 1), "f1": f1, "support": support}
+    columns = {
+        "precision": right / np.maximum(guessed, 1),
+        "recall": right / np.maximum(support, 1),
+        "f1": f1,
+        "support": support,
+    }
     return {
         "accuracy": float(right.sum() / len(truth)),
         "macro_f1": float(f1[support + guessed > 0].mean()),
         "examples": len(truth),
         "one_class": bool((guessed > 0).sum() == 1 and (support > 0).sum() > 1),
         "labels": labels,
-        "per_class": {label: {n: values[i].item() for n, values in columns.items()} for i, label in enumerate(labels)},
+        "per_class": {
+            label: {n: values[i].item() for n, values in columns.items()}
+            for i, label in enumerate(labels)
+        },
         "confusion_matrix": confusion.tolist(),
     }

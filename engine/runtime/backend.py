@@ -27,7 +27,9 @@ def _device(name: str) -> torch.device:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
     if index >= (count := torch.cuda.device_count()):
-        raise UserError(f"GPU {index} was asked for, but PyTorch sees {count} here. Check --device.")
+        raise UserError(
+            f"GPU {index} was asked for, but PyTorch sees {count} here. Check --device."
+        )
     return torch.device("cuda", index)
 
 
@@ -65,7 +67,9 @@ class Backend:
             raise UserError(f"The precision is {precision}. Choose auto, bf16 or fp32.")
         if interpreted and precision == "bf16":
             raise UserError("Triton's interpreter gets bf16 products wrong. Pass --precision fp32.")
-        half = precision == "bf16" or (precision == "auto" and _has_bf16(device) and not interpreted)
+        half = precision == "bf16" or (
+            precision == "auto" and _has_bf16(device) and not interpreted
+        )
         return cls(device, torch.bfloat16 if half else torch.float32)
 
     @classmethod
@@ -82,7 +86,9 @@ class Backend:
         else:
             _keep_freed_memory()
         # The PyTorch form of attention reads the lengths on the host, which a graph can't hold.
-        graphs = chosen.on_gpu and not settings.no_cuda_graphs and form_for(chosen.device) == "triton"
+        graphs = (
+            chosen.on_gpu and not settings.no_cuda_graphs and form_for(chosen.device) == "triton"
+        )
         return replace(chosen, graphs=graphs, micro_batch_size=settings.micro_batch_size)
 
     @property
@@ -90,7 +96,11 @@ class Backend:
         return self.device.type != "cpu"
 
     def describe(self) -> str:
-        name = torch.cuda.get_device_name(self.device) if self.on_gpu else f"{torch.get_num_threads()} threads"
+        name = (
+            torch.cuda.get_device_name(self.device)
+            if self.on_gpu
+            else f"{torch.get_num_threads()} threads"
+        )
         return (
             f"device: {self.device} ({name}), ranks: {self.ranks.size}, "
             f"precision: {'fp32' if self.dtype == torch.float32 else 'bf16'}, "
@@ -120,7 +130,10 @@ class Backend:
         return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
     def put(self, arrays: Arrays) -> dict[str, Tensor]:
-        return {n: self.staged(values).to(self.device, non_blocking=True) for n, values in arrays.items()}
+        return {
+            n: self.staged(values).to(self.device, non_blocking=True)
+            for n, values in arrays.items()
+        }
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -132,4 +145,6 @@ class Backend:
             return torch.cuda.max_memory_reserved(self.device)
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if platform.system() == "Darwin" else 1024
+        )

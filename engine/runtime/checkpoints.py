@@ -26,10 +26,14 @@ def save(folder: Path, step: int, tensors: dict[str, Tensor], facts: dict[str, A
     path = folder / f"step-{step:010}.safetensors"
     earlier = [other for other in _oldest_first(folder) if other < path]
     try:
-        write_tensors(path, tensors, {"sentiwsp": json.dumps(facts | {"format": FORMAT, "step": step})})
+        write_tensors(
+            path, tensors, {"sentiwsp": json.dumps(facts | {"format": FORMAT, "step": step})}
+        )
     except OSError as error:
         where = f"from {earlier[-1].name}" if earlier else "from the start"
-        raise UserError(f"The checkpoint of step {step} was not saved: {error}. Make room, and the same command resumes {where}.") from None
+        raise UserError(
+            f"The checkpoint of step {step} was not saved: {error}. Make room, and the same command resumes {where}."
+        ) from None
     for other in earlier[:-1]:
         other.unlink()
 
@@ -47,7 +51,8 @@ def newest(folder: Path, say: Callable[[str], None]) -> Path | None:
                 check_format(path, _facts(file).get("format"), FORMAT)
             return path
         except (SafetensorError, ValueError, KeyError, TypeError):
-            say(f"warning: {path} is damaged, so {'the run starts again' if path == found[0] else 'the one before it is used'}")
+            instead = "the run starts again" if path == found[0] else "the one before it is used"
+            say(f"warning: {path} is damaged, so {instead}")
     return None
 
 
@@ -57,6 +62,8 @@ def load(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
         stored = set(file.keys())
         for name, tensor in tensors.items():
             if name not in stored or (value := file.get_tensor(name)).shape != tensor.shape:
-                raise UserError(f"{path} does not fit this run: it lacks {name} {list(tensor.shape)}. Pass --overwrite.")
+                raise UserError(
+                    f"{path} does not fit this run: it lacks {name} {list(tensor.shape)}. Pass --overwrite."
+                )
             tensor.copy_(value)
         return _facts(file)

@@ -125,7 +125,11 @@ class Loop:
         if settings.profile and ranks.writes:
             trace = Path(settings.output, "trace.json")
             profile = Profile(trace, phase.profile_from, steps, phase.backend.on_gpu, phase.say)
-        tracking = closing(Tracker(settings, steps.start, phase.steps)) if ranks.writes else nullcontext()
+        tracking = (
+            closing(Tracker(settings, steps.start, phase.steps, phase.say))
+            if ranks.writes
+            else nullcontext()
+        )
         with tracking as tracker, _signals() as received:
             self._clock = time.perf_counter()
             save_at = self._clock + _SAVE_EVERY
@@ -149,4 +153,9 @@ class Loop:
                     phase.say(f"stopped and saved at step {done}; the same command resumes")
                     raise SystemExit(128 + (received[0] if received else signal.SIGTERM))
         tokens, seconds = self._totals["tokens"], self._totals["seconds"]
-        return {"steps": phase.steps, "tokens": int(tokens), "seconds": seconds, "tokens_per_s": tokens / seconds}
+        return {
+            "steps": phase.steps,
+            "tokens": int(tokens),
+            "seconds": seconds,
+            "tokens_per_s": tokens / seconds,
+        }

@@ -26,11 +26,15 @@ def mark(name: str) -> Iterator[None]:
 class Profile:
     """Traces ten steps from `first`, or from as near to it as the run allows."""
 
-    def __init__(self, path: Path, first: int, steps: range, on_gpu: bool, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path, first: int, steps: range, on_gpu: bool, say: Callable[[str], None]
+    ) -> None:
         first = max(min(first, steps.stop - _STEPS), steps.start)
         self._steps = range(first, min(first + _STEPS, steps.stop))
         self._path, self._on_gpu, self._say = path, on_gpu, say
-        self._profiler = profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu)
+        self._profiler = profile(
+            activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu
+        )
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
@@ -53,9 +57,13 @@ class Profile:
             for event in events
             if event.key not in MARKS
         }
-        self._say(f"profile of steps {self._steps.start + 1} to {self._steps.stop}, traced in {self._path}")
+        self._say(
+            f"profile of steps {self._steps.start + 1} to {self._steps.stop}, traced in {self._path}"
+        )
         for title, times in (("part", parts), ("operation", own)):
             self._say(f"  {title:<52}{'ms a step':>10}{'share':>7}")
             for name in sorted(times, key=times.__getitem__, reverse=True)[:12]:
                 share = times[name] / (sum(times.values()) or 1)
-                self._say(f"  {name[:50]:<52}{times[name] / 1e3 / len(self._steps):>10.2f}{share:>7.1%}")
+                self._say(
+                    f"  {name[:50]:<52}{times[name] / 1e3 / len(self._steps):>10.2f}{share:>7.1%}"
+                )

@@ -34,13 +34,17 @@ def linear_schedule(step: int, steps: int, warmup: float) -> float:
 
 
 class FlatAdamW:
-    def __init__(self, model: nn.Module, groups: Mapping[str, Group], backend: Backend, eps: float = 1e-6) -> None:
+    def __init__(
+        self, model: nn.Module, groups: Mapping[str, Group], backend: Backend, eps: float = 1e-6
+    ) -> None:
         self._backend, self._eps, self._graphs = backend, eps, Graphs(backend)
         weights: dict[str, Any] = dict(model.named_parameters())
         self._places: dict[str, tuple[slice, torch.Size]] = {}
         self._segments: list[tuple[slice, Group]] = []
         size = shadowed = 0
-        for group, names in groupby(sorted(weights, key=lambda n: (not groups[n].shadowed, groups[n])), groups.__getitem__):
+        for group, names in groupby(
+            sorted(weights, key=lambda n: (not groups[n].shadowed, groups[n])), groups.__getitem__
+        ):
             start = size
             for name in names:
                 self._places[name] = slice(size, size + weights[name].numel()), weights[name].shape
@@ -59,7 +63,11 @@ class FlatAdamW:
         self._failed = self._weights.new_zeros(())
 
     def _views(self, flat: Tensor) -> dict[str, Tensor]:
-        return {n: flat[at].view(shape) for n, (at, shape) in self._places.items() if at.stop <= len(flat)}
+        return {
+            n: flat[at].view(shape)
+            for n, (at, shape) in self._places.items()
+            if at.stop <= len(flat)
+        }
 
     def _control(self, lr_and_step: Tensor) -> tuple[Tensor, Tensor]:
         # In two stages, since the CPU adds up one long vector in a single fp32 sum.
@@ -85,7 +93,11 @@ class FlatAdamW:
     def state(self) -> dict[str, Tensor]:
         """Views by weight name, so that a checkpoint does not depend on the buffers' layout."""
         flats = {"weight": self._weights, "first": self._first, "second": self._second}
-        return {f"{kind}/{n}": view for kind, flat in flats.items() for n, view in self._views(flat).items()}
+        return {
+            f"{kind}/{n}": view
+            for kind, flat in flats.items()
+            for n, view in self._views(flat).items()
+        }
 
     def weights_changed(self) -> None:
         self._shadows.copy_(self._weights[: len(self._shadows)])
@@ -94,9 +106,14 @@ class FlatAdamW:
 class ApexAdamW(FlatAdamW):
     """The same buffers under NVIDIA's FusedAdam, which takes its lr and step from the host."""
 
-    def __init__(self, model: nn.Module, groups: Mapping[str, Group], backend: Backend, eps: float = 1e-6) -> None:
+    def __init__(
+        self, model: nn.Module, groups: Mapping[str, Group], backend: Backend, eps: float = 1e-6
+    ) -> None:
         super().__init__(model, groups, backend, eps)
-        parts = [{"params": [self._weights[at]], "weight_decay": group.decay} for at, group in self._segments]
+        parts = [
+            {"params": [self._weights[at]], "weight_decay": group.decay}
+            for at, group in self._segments
+        ]
         try:
             from apex.optimizers import FusedAdam
 
@@ -108,13 +125,18 @@ class ApexAdamW(FlatAdamW):
             ) from None
         for part, (at, _) in zip(self._apex.param_groups, self._segments, strict=True):
             part["params"][0].grad = self.grads[at]
-            self._apex.state[part["params"][0]] = {"exp_avg": self._first[at], "exp_avg_sq": self._second[at]}
+            self._apex.state[part["params"][0]] = {
+                "exp_avg": self._first[at],
+                "exp_avg_sq": self._second[at],
+            }
 
     def step(self, lr: float, number: int) -> Tensor:
         self._backend.ranks.sum(self.grads)
         control, norm = self._control(self.grads.new_zeros(2))
         self.grads.div_(control[2])
-        for part, (_, (_, lr_scale, _)) in zip(self._apex.param_groups, self._segments, strict=True):
+        for part, (_, (_, lr_scale, _)) in zip(
+            self._apex.param_groups, self._segments, strict=True
+        ):
             part.update(lr=lr * lr_scale, step=number - 1)
         self._apex.step()  # It can't skip an update; the loop stops before it saves a bad one.
         self.grads.zero_()

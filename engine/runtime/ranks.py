@@ -24,7 +24,9 @@ def peers_alive() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise UserError(f"Another rank has stopped ({first_line(error)}). The same command resumes the run.") from None
+        raise UserError(
+            f"Another rank has stopped ({first_line(error)}). The same command resumes the run."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ class Ranks:
         return values
 
     def any(self, *flags: bool) -> list[bool]:
-        return list(flags) if self.size == 1 else self.sum(torch.tensor(flags).int()).bool().tolist()
+        return (
+            list(flags) if self.size == 1 else self.sum(torch.tensor(flags).int()).bool().tolist()
+        )
 
     def on_writer(self, work: Callable[[], T]) -> T:
         """Runs `work` on one rank. Every rank gets its result, or its error."""
@@ -78,7 +82,9 @@ class Ranks:
             except (UserError, OSError) as error:
                 outcome[1] = str(error)
         with peers_alive():
-            dist.broadcast_object_list(outcome, 0, group=self.host_group, device=torch.device("cpu"))
+            dist.broadcast_object_list(
+                outcome, 0, group=self.host_group, device=torch.device("cpu")
+            )
         if outcome[1] is not None:
             raise UserError(outcome[1])
         return outcome[0]

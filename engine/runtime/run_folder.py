@@ -17,7 +17,14 @@ from ..settings import SPECS, Settings, flag
 from . import checkpoints
 
 FORMAT = 1
-_MODEL = ("config.json", "model.safetensors", "detection_head.safetensors", "tokenizer.json", "tokenizer_config.json", "README.md")
+_MODEL = (
+    "config.json",
+    "model.safetensors",
+    "detection_head.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "README.md",
+)
 # In the order of removal: what says that a run is finished goes first, and what says it is ours last.
 _OURS = (
     "summary.json", f"checkpoints/{checkpoints.PATTERN}", "metrics.jsonl", "report.html", "trace.json",
@@ -50,21 +57,31 @@ class RunFolder:
     def summary(self) -> dict[str, Any] | None:
         """That of a finished run."""
         path = self.path / "summary.json"
-        return _read(path) if path.is_file() and (self.path / "model/config.json").is_file() else None
+        return (
+            _read(path) if path.is_file() and (self.path / "model/config.json").is_file() else None
+        )
 
     def claim(self, reads: list[str]) -> None:
         """Takes the lock. `reads` are the paths that the run needs to survive."""
         ours = list(self._ours())
         if ours and not (self.path / "run.json").is_file():
-            raise UserError(f"{self.path} is not a run's folder, and training would replace {ours[0]}. Choose another --output.")
+            raise UserError(
+                f"{self.path} is not a run's folder, and training would replace {ours[0]}. Choose another --output."
+            )
         for name in reads:
-            if any(Path(name).resolve() in (file.resolve(), file.parent.resolve()) for file in ours):
-                raise UserError(f"{name} was written by the run in {self.path}. Choose another --output.")
+            if any(
+                Path(name).resolve() in (file.resolve(), file.parent.resolve()) for file in ours
+            ):
+                raise UserError(
+                    f"{name} was written by the run in {self.path}. Choose another --output."
+                )
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except Timeout:
-            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another --output.") from None
+            raise UserError(
+                f"Another run is using {self.path}. Wait for it, or choose another --output."
+            ) from None
         for folder in ("", "checkpoints", "model", "generator"):  # A `kill -9` leaves these.
             for file in (self.path / folder).glob(f".*{PARTIAL}"):
                 file.unlink()
@@ -105,7 +122,9 @@ class RunFolder:
                     "choose another --output, or pass --overwrite to start again."
                 )
         else:
-            write_json(self.path / "run.json", {"format": FORMAT, "settings": deciding, "inputs": digests})
+            write_json(
+                self.path / "run.json", {"format": FORMAT, "settings": deciding, "inputs": digests}
+            )
         write_text(self.path / "config.toml", tomli_w.dumps(values))
 
     def finish(self, summary: dict[str, Any]) -> None:

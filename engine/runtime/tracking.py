@@ -41,8 +41,10 @@ def read_metrics(folder: Path) -> list[Metrics]:
 class Tracker:
     """Carries on from `start`: what an earlier attempt logged after that step is dropped."""
 
-    def __init__(self, settings: Settings, start: int, steps: int) -> None:
-        folder, self._steps = Path(settings.output), steps
+    def __init__(
+        self, settings: Settings, start: int, steps: int, say: Callable[[str], None]
+    ) -> None:
+        folder, self._steps, self._say = Path(settings.output), steps, say
         kept = [line for line in read_metrics(folder) if line["step"] <= start]
         write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         self._path = folder / "metrics.jsonl"
@@ -53,14 +55,24 @@ class Tracker:
         if "wandb" in (settings.report_to or ()):
             self._add_wandb(folder, settings.in_force())
         # Drawn on a terminal only; log lines carry the time left for a file.
-        self._bar = tqdm(desc=settings.phase, total=steps, initial=start, unit="step", leave=False, disable=None, dynamic_ncols=True)
+        self._bar = tqdm(
+            desc=settings.phase,
+            total=steps,
+            initial=start,
+            unit="step",
+            leave=False,
+            disable=None,
+            dynamic_ncols=True,
+        )
         self._start, self._began = start, time.perf_counter()
 
     def _add_tensorboard(self, folder: Path, start: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         writer = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1)
-        self._sinks.append(lambda metrics, step: [writer.add_scalar(n, v, step) for n, v in metrics.items()])
+        self._sinks.append(
+            lambda metrics, step: [writer.add_scalar(n, v, step) for n, v in metrics.items()]
+        )
         self._closers.append(writer.close)
 
     def _add_wandb(self, folder: Path, config: dict[str, Any]) -> None:
@@ -69,7 +81,9 @@ class Tracker:
         try:
             run = wandb.init(dir=folder, name=str(folder), config=config, job_type=config["phase"])
         except wandb.Error as error:
-            raise UserError(f"W&B did not start: {first_line(error)} Log in, or set WANDB_MODE=offline.") from None
+            raise UserError(
+                f"W&B did not start: {first_line(error)} Log in, or set WANDB_MODE=offline."
+            ) from None
         self._sinks.append(run.log)
         self._closers.append(run.finish)
 
@@ -82,8 +96,14 @@ class Tracker:
         for sink in self._sinks:
             sink(metrics, step)
         left = (time.perf_counter() - self._began) / (step - self._start) * (self._steps - step)
-        shown = (f"{n} {v:,.0f}" if abs(v) >= 1000 else f"{n} {v:.4g}" for n, v in metrics.items() if n not in _UNPRINTED)
-        say(f"step {step}/{self._steps}  {'  '.join(shown)}  left {tqdm.format_interval(left)}")
+        shown = (
+            f"{n} {v:,.0f}" if abs(v) >= 1000 else f"{n} {v:.4g}"
+            for n, v in metrics.items()
+            if n not in _UNPRINTED
+        )
+        self._say(
+            f"step {step}/{self._steps}  {'  '.join(shown)}  left {tqdm.format_interval(left)}"
+        )
 
     def close(self) -> None:
         self._bar.close()

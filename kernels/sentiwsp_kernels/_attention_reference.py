@@ -41,7 +41,9 @@ class _Layout:
 
 def _group_sizes(lengths: list[int], heads: int) -> list[tuple[int, int]]:
     """The cheapest split of `lengths`, shortest first, into (sequences, padded length)."""
-    counts = sorted(Counter(cdiv(n, s) * s for n in lengths for s in [4 if n <= _SHORT else 32]).items())
+    counts = sorted(
+        Counter(cdiv(n, s) * s for n in lengths for s in [4 if n <= _SHORT else 32]).items()
+    )
     best: list[tuple[int, list[tuple[int, int]]]] = [(0, [])]
     for end, (length, _) in enumerate(counts):
         options, members = [], 0

@@ -17,14 +17,29 @@ from .dropout import hash_column, threshold
 
 
 @jit
-def _load(base: tl.tensor, rows: tl.tensor, length: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+def _load(
+    base: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tl.tensor:
     dims = tl.arange(0, PADDED)
     tile = (rows < length)[:, None] & (dims < DIM)[None, :]
     return tl.load(base + rows[:, None] * STRIDE + dims[None, :], tile, 0.0)
 
 
 @jit
-def _store(base: tl.tensor, rows: tl.tensor, length: tl.tensor, values: tl.tensor, STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr) -> None:
+def _store(
+    base: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    values: tl.tensor,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
     dims = tl.arange(0, PADDED)
     tile = (rows < length)[:, None] & (dims < DIM)[None, :]
     tl.store(base + rows[:, None] * STRIDE + dims[None, :], values, tile)
@@ -83,7 +98,8 @@ def _forward_kernel(
 @jit
 def _backward_kernel(
     qkv: tl.tensor, offsets: tl.tensor, keys: tl.tensor, out: tl.tensor, log_sums: tl.tensor, upstream: tl.tensor,
-    d_qkv: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, site: tl.tensor, cut: tl.tensor, gain: tl.tensor, scale: tl.tensor,
+    d_qkv: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
+    site: tl.tensor, cut: tl.tensor, gain: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -144,7 +144,9 @@ def _unit_backward_triton(grad: Tensor, x: _Vectors, scale: Tensor) -> tuple[Ten
     out = torch.empty_like(x.raw, dtype=_chunked.grad_dtype(x.raw.dtype))
     along, tile = scale.new_empty(len(out)), row_tile(out.shape[1], 2048)
     grid = (cdiv(len(out), tile["ROWS"]),)
-    launch(_unit_backward_kernel, grid, grad, x.unit, x.inverse, scale, out, along, *out.shape, **tile)
+    launch(
+        _unit_backward_kernel, grid, grad, x.unit, x.inverse, scale, out, along, *out.shape, **tile
+    )
     return out, along
 
 

@@ -1,7 +1,7 @@
 """Self-attention with dropout over sequences that lie end to end, with no padding.
 
-    out = dropout(softmax(q @ k.T / sqrt(dim))) @ v      within each sequence and head
-    qkv [tokens, 3, heads, dim], offsets [sequences + 1], out [tokens, heads, dim]
+out = dropout(softmax(q @ k.T / sqrt(dim))) @ v      within each sequence and head
+qkv [tokens, 3, heads, dim], offsets [sequences + 1], out [tokens, heads, dim]
 """
 
 from __future__ import annotations
@@ -72,7 +72,9 @@ class _KeepProbabilities(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float) -> Tensor:
+    def forward(
+        ctx: Any, qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float
+    ) -> Tensor:
         with without_autocast(qkv.device):
             out, kept = reference.forward(qkv, offsets, keys, site, p, keep=True)
         ctx.p = p

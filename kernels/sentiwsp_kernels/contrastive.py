@@ -68,7 +68,10 @@ def info_nce(
     if gather and not dist.is_initialized():
         raise ValueError("gather needs torch.distributed.init_process_group to have been called")
     dtype, scale = product_dtype(queries, positives), _scale(temperature, device)
-    queries, positives = queries.reshape(-1, width).to(dtype), positives.reshape(-1, width).to(dtype)
+    queries, positives = (
+        queries.reshape(-1, width).to(dtype),
+        positives.reshape(-1, width).to(dtype),
+    )
     if positive_ids is not None:
         check("positive_ids", positive_ids, shape, device, INTEGERS)
         positive_ids = positive_ids.reshape(-1)

@@ -45,7 +45,9 @@ def keep_mask(keys: Tensor, columns: Tensor, p: float, dtype: torch.dtype) -> Te
     return ((keys | 1) * columns).ge_(threshold(p)).to(dtype)
 
 
-def row_keys(p: float, keys: Tensor | None, site: int, shape: torch.Size, device: torch.device) -> Tensor | None:
+def row_keys(
+    p: float, keys: Tensor | None, site: int, shape: torch.Size, device: torch.device
+) -> Tensor | None:
     """One key for each row of a batch of `shape`: the caller's, or fresh ones from torch's generator."""
     if not 0 <= p < 1:
         raise ValueError(f"dropout is {p}; expected at least 0 and below 1")
@@ -64,4 +66,6 @@ def keyed_dropout(x: Tensor, p: float, keys: Tensor | None, site: int) -> Tensor
     keys = row_keys(p, keys, site, x.shape[:1], x.device)
     if keys is None:
         return x
-    return x * keep_mask(keys[:, None], column_keys(site, x.shape[1], x.device), p, x.dtype) / (1 - p)
+    return (
+        x * keep_mask(keys[:, None], column_keys(site, x.shape[1], x.device), p, x.dtype) / (1 - p)
+    )

@@ -1,6 +1,6 @@
 """Bias and exact GELU in one pass; the backward pass also sums the bias's gradient.
 
-    out = gelu(x + bias)                    x [rows, width], bias [width]
+out = gelu(x + bias)                    x [rows, width], bias [width]
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ _ROWS, _COLUMNS = 16, 128
 
 @jit
 def _kernel(
-    x: tl.tensor, bias: tl.tensor, upstream: tl.tensor, out: tl.tensor, partial: tl.tensor, count: tl.tensor, width: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, bias: tl.tensor, upstream: tl.tensor, out: tl.tensor, partial: tl.tensor,
+    count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The forward pass, or with `upstream` the backward pass."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)

@@ -1,7 +1,7 @@
 """The end of a transformer block in one pass: bias, dropout, residual and LayerNorm.
 
-    total = residual + dropout(x + x_bias)      x, residual [rows, H]
-    out = layer_norm(total) * weight + bias     x_bias, weight, bias [H]
+total = residual + dropout(x + x_bias)      x, residual [rows, H]
+out = layer_norm(total) * weight + bias     x_bias, weight, bias [H]
 """
 
 from __future__ import annotations
@@ -74,7 +74,9 @@ def _backward_kernel(
         tl.store(d_residual + at, d, tile)
         if keys is not None:
             row_key = tl.load(keys + rows, inside, 0) | 1
-            d = tl.where(row_key[:, None] * hash_column(site, columns)[None, :] >= cut, d * gain, 0.0)
+            d = tl.where(
+                row_key[:, None] * hash_column(site, columns)[None, :] >= cut, d * gain, 0.0
+            )
         tl.store(dx + at, d, tile)
         d_x_bias += d
     mine = partial + tl.program_id(0) * 3 * width + columns
@@ -84,7 +86,11 @@ def _backward_kernel(
 
 
 def _forward_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape), x.new_empty(2, x.shape[0], dtype=torch.float32)
+    return (
+        x.new_empty(x.shape),
+        x.new_empty(x.shape),
+        x.new_empty(2, x.shape[0], dtype=torch.float32),
+    )
 
 
 def _forward_triton(
@@ -168,7 +174,11 @@ _backward = define(
     " Tensor? keys, int site, float p) -> (Tensor, Tensor, Tensor)",
     triton=_backward_triton,
     reference=_backward_reference,
-    fake=lambda g, x, stats, *_: (x.new_empty(x.shape), x.new_empty(x.shape), stats.new_empty(3, x.shape[1])),
+    fake=lambda g, x, stats, *_: (
+        x.new_empty(x.shape),
+        x.new_empty(x.shape),
+        stats.new_empty(3, x.shape[1]),
+    ),
 )
 
 

@@ -25,7 +25,9 @@ _BUCKET = 128  # The PyTorch sampler finds the bucket first, so it never sums al
 
 
 @jit
-def _load_logits(row: tl.tensor, bias: tl.tensor, columns: tl.tensor, vocabulary: tl.tensor, stride: tl.tensor) -> tl.tensor:
+def _load_logits(
+    row: tl.tensor, bias: tl.tensor, columns: tl.tensor, vocabulary: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
     # Masking by the padded stride keeps the loads vectorised.
     x = tl.load(row + columns, columns < stride, 0.0).to(tl.float32)
     if bias is not None:
@@ -182,7 +184,14 @@ def _reference(
         _rows_reference(logits, bias, labels, uniform, out[0], out[1], ignore_index, with_grads)
 
     loss, samples, d_hidden, d_weight, d_bias = _by_chunks(
-        row_pass, hidden.to(dtype), weight.to(dtype), labels, uniform, row_weights, summed, with_grads
+        row_pass,
+        hidden.to(dtype),
+        weight.to(dtype),
+        labels,
+        uniform,
+        row_weights,
+        summed,
+        with_grads,
     )
     return loss, samples, d_hidden, d_weight.to(dtype), d_bias
 

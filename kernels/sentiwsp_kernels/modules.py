@@ -20,7 +20,12 @@ class RTDLoss(nn.Module):
         self.reduction = reduction
 
     def forward(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor, replaced: Tensor, mask: Tensor | None = None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        replaced: Tensor,
+        mask: Tensor | None = None,
     ) -> Tensor:
         return rtd_loss(hidden, weight, bias, replaced, mask=mask, reduction=self.reduction)
 
@@ -57,7 +62,9 @@ class InfoNCELoss(nn.Module):
         if not temperature > 0:
             raise ValueError(f"temperature is {temperature}; expected a positive number")
         self._fixed = temperature
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(temperature))) if learnable else None
+        self.log_temperature = (
+            nn.Parameter(torch.tensor(math.log(temperature))) if learnable else None
+        )
         self.reduction, self.similarity = reduction, similarity
         self.symmetric, self.gather = symmetric, gather
 

@@ -1,7 +1,7 @@
 """Replaced-token detection: projection, sigmoid-BCE, mask and reduction in one pass.
 
-    z = hidden . weight + bias              hidden [rows, H], weight [1, H], bias [1]
-    loss = mask * (softplus(z) - replaced * z)
+z = hidden . weight + bias              hidden [rows, H], weight [1, H], bias [1]
+loss = mask * (softplus(z) - replaced * z)
 """
 
 from __future__ import annotations
@@ -69,7 +69,12 @@ def _backward_kernel(
 
 
 def _forward_triton(
-    hidden: Tensor, weight: Tensor, bias: Tensor, replaced: Tensor, mask: Tensor | None, summed: bool
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    replaced: Tensor,
+    mask: Tensor | None,
+    summed: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     count, width = hidden.shape
     tile = row_tile(width, 4096)
@@ -104,10 +109,17 @@ def _fp32_blocks(hidden: Tensor) -> int:
 
 
 def _forward_reference(
-    hidden: Tensor, weight: Tensor, bias: Tensor, replaced: Tensor, mask: Tensor | None, summed: bool
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    replaced: Tensor,
+    mask: Tensor | None,
+    summed: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     w, y = weight[0].float(), replaced.float()
-    logits = torch.cat([torch.linalg.vecdot(h.float(), w) for h in hidden.split(_fp32_blocks(hidden))])
+    logits = torch.cat(
+        [torch.linalg.vecdot(h.float(), w) for h in hidden.split(_fp32_blocks(hidden))]
+    )
     logits += bias
     losses = F.binary_cross_entropy_with_logits(logits, y, reduction="none")
     slopes = logits.sigmoid().sub_(y)
@@ -130,7 +142,9 @@ def _backward_reference(
 
 def _forward_fake(hidden: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     rows, summed = hidden.shape[:1], rest[-1]
-    return tuple(hidden.new_empty(s, dtype=torch.float32) for s in (() if summed else rows, rows, rows))
+    return tuple(
+        hidden.new_empty(s, dtype=torch.float32) for s in (() if summed else rows, rows, rows)
+    )
 
 
 _forward = define(

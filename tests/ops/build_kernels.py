@@ -38,7 +38,9 @@ def exercise(dtype, everything):
     for width in (128, 256, 768, 1024) if everything else (768,):
         x, vector = floats(tokens, width), floats(width, dtype=torch.float32)
         ops.rtd_loss(x, vector[None], vector[:1], flags, mask=flags).backward()
-        ops.dropout_add_layer_norm(x, x, vector, vector, x_bias=vector, dropout=0.1).sum().backward()
+        ops.dropout_add_layer_norm(
+            x, x, vector, vector, x_bias=vector, dropout=0.1
+        ).sum().backward()
         ops.bias_gelu(x, vector).sum().backward()
         ops.info_nce(x[:64], x[:64]).backward()
     for rows in (64, 512, 2048):
@@ -62,10 +64,14 @@ def build(kernel, args, options, architecture):
         if parameter.is_constexpr or value is None or (type(value) is int and value == 1):
             signature[name], constants[name] = "constexpr", value
             continue
-        signature[name] = POINTERS[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
+        signature[name] = (
+            POINTERS[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
+        )
         if is_tensor or (type(value) is int and value % 16 == 0):
             aligned[(index,)] = [["tt.divisibility", 16]]
-    tuning = {k: v for k, v in options.items() if k.startswith(("num_", "maxnreg"))} | {"enable_fp_fusion": True}
+    tuning = {k: v for k, v in options.items() if k.startswith(("num_", "maxnreg"))} | {
+        "enable_fp_fusion": True
+    }
     source = ASTSource(kernel, signature, constants, aligned)
     built = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=tuning)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:

@@ -89,9 +89,11 @@ def normal(**shapes):
 
 CASES = {
     "rtd_loss": Case(
-        lambda n, w: normal(hidden=(n, w), bias=1)
-        | {"weight": torch.randn(1, w) / w**0.5}
-        | {"replaced": torch.rand(n) < 0.3, "mask": torch.arange(n) % 5 != 3},
+        lambda n, w: (
+            normal(hidden=(n, w), bias=1)
+            | {"weight": torch.randn(1, w) / w**0.5}
+            | {"replaced": torch.rand(n) < 0.3, "mask": torch.arange(n) % 5 != 3}
+        ),
         ops.rtd_loss,
         rtd_formula,
         loss=True,
@@ -100,8 +102,10 @@ CASES = {
         make_mlm, lambda **k: ops.mlm_loss_and_sample(**k)[0], mlm_formula, loss=True
     ),
     "info_nce": Case(
-        lambda n, w: normal(queries=(n, w), positives=(n, w), negatives=(n, 2, w))
-        | {"temperature": torch.tensor(0.25)},
+        lambda n, w: (
+            normal(queries=(n, w), positives=(n, w), negatives=(n, 2, w))
+            | {"temperature": torch.tensor(0.25)}
+        ),
         ops.info_nce,
         info_nce_formula,
         loss=True,
@@ -123,7 +127,9 @@ TOLERANCE = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 def place(tensors, device, dtype=torch.float32):
-    return {k: t.to(device, dtype if t.is_floating_point() else t.dtype) for k, t in tensors.items()}
+    return {
+        k: t.to(device, dtype if t.is_floating_point() else t.dtype) for k, t in tensors.items()
+    }
 
 
 def evaluate(function, tensors, upstream=None, **options):

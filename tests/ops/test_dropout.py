@@ -22,7 +22,9 @@ def scaled_mask(keys, columns, site, p=0.3):
 
 def test_masks_have_the_right_rate_and_are_independent():
     keys = random_keys(4000)
-    masks = [scaled_mask(k, 64, s, 0.1) > 0 for k, s in ((keys, 0), (keys, 1), (random_keys(4000), 0))]
+    masks = [
+        scaled_mask(k, 64, s, 0.1) > 0 for k, s in ((keys, 0), (keys, 1), (random_keys(4000), 0))
+    ]
     together = torch.cat(masks, 1).double()
     assert together.mean() == pytest.approx(0.9, abs=2e-3)
     assert (together.T.corrcoef() - torch.eye(192)).abs().max() < 0.09
@@ -59,7 +61,11 @@ def test_attention_applies_one_mask_forward_and_backward(lengths, dtype, form, d
 
     tokens = sum(lengths) + 5
     offsets = torch.tensor([0, *lengths]).cumsum(0)
-    tensors = {"qkv": torch.randn(tokens, 3, 2, 16), "offsets": offsets, "keys": random_keys(tokens)}
+    tensors = {
+        "qkv": torch.randn(tokens, 3, 2, 16),
+        "offsets": offsets,
+        "keys": random_keys(tokens),
+    }
     case = Case(None, varlen_attention, formula)
     assert_matches(case, place(tensors, device, dtype), TOLERANCE[dtype], dropout=0.3, site=7)
 

@@ -204,6 +204,8 @@ def test_last_rows_past_two_billion_elements(name):
              for k, t in small.items()}  # fmt: skip
     options = {"reduction": "none"} if case.loss else {}
     ones = [torch.ones_like(case.run(**t, **options)) for t in (small, large)]
-    expected, actual = (evaluate(case.run, t, u, **options) for t, u in zip((small, large), ones, strict=True))
+    expected, actual = (
+        evaluate(case.run, t, u, **options) for t, u in zip((small, large), ones, strict=True)
+    )
     for key in ("out", next(iter(small))):
         assert error(actual[key][-64:], expected[key]) < 1e-2

@@ -11,7 +11,9 @@ CASE = CASES["info_nce"]
 @pytest.mark.parametrize("similarity", ["cosine", "dot"])
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_options_with_repeats_over_several_chunks(similarity, symmetric, reduction, device, monkeypatch):
+def test_options_with_repeats_over_several_chunks(
+    similarity, symmetric, reduction, device, monkeypatch
+):
     monkeypatch.setattr("sentiwsp_kernels._chunked.chunk_rows", lambda *_: 24)
     ids = {"positive_ids": torch.randint(6, (35,)), "negative_ids": torch.randint(6, (35, 2))}
     options = {"similarity": similarity, "symmetric": symmetric, "reduction": reduction}

@@ -60,7 +60,12 @@ def test_extreme_draws_take_possible_ids(device):
 
 def test_samples_follow_the_softmax_and_the_seed():
     count, bias = 20_000, torch.randn(200) / 2
-    arguments = torch.zeros(count, 4), torch.zeros(200, 4), bias, torch.zeros(count, dtype=torch.long)
+    arguments = (
+        torch.zeros(count, 4),
+        torch.zeros(200, 4),
+        bias,
+        torch.zeros(count, dtype=torch.long),
+    )
     runs = []
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
@@ -87,4 +92,7 @@ def test_more_than_two_billion_logits():
     tensors = place(make_mlm(70_400, 64, 30_522), "cuda", torch.bfloat16)
     losses = mlm_loss_and_sample(**tensors, reduction="none")[0]
     last = {k: t[-40:] if len(t) == 70_400 else t for k, t in tensors.items()}
-    assert error(losses[-40:], mlm_formula(**place(last, "cpu", torch.float64), reduction="none")) < 1e-2
+    assert (
+        error(losses[-40:], mlm_formula(**place(last, "cpu", torch.float64), reduction="none"))
+        < 1e-2
+    )

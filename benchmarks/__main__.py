@@ -1,0 +1,42 @@
+"""`python -m benchmarks`"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from engine.atomic import write_json
+from engine.errors import UserError, run_command
+from engine.serving import note
+
+from .options import SPEED, parse_options
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse_options(argv)
+    from engine.runtime.backend import Backend
+
+    from . import machine, quality, speed, tables
+
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {
+        "format": 1,
+        "machine": machine.describe(Backend.choose(options.device)),
+    }
+    if "quality" in options.names:
+        results["quality"] = quality.run(options)
+        print(tables.markdown(quality.rows(results["quality"])))
+    if names := [name for name in dict.fromkeys(options.names or SPEED) if name in SPEED]:
+        results |= speed.run(names, options, note)
+        print(tables.heading(results))
+        print(tables.markdown(tables.speed_rows(results["cases"], results["matrix_rate"])))
+    if options.json:
+        write_json(options.json, results)
+    for case in results.get("cases", ()):
+        if reason := case["results"].get(tables.ENGINE, {}).get("failed"):
+            raise UserError(f"The engine failed in {case['benchmark']}: {case['name']}: {reason}")
+
+
+if __name__ == "__main__":
+    run_command(main)

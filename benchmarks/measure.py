@@ -1,0 +1,176 @@
+"""Times the contenders of a case in turn, after checking that they compute the same thing.
+
+Each one lives in a process of its own, so its peak memory is its own and its failure is only a line
+in the table. All of them get the same allocator settings, threads and stream.
+"""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from engine.errors import UserError, first_line
+from engine.runtime.backend import Backend
+from engine.settings import Settings
+
+ENGINE = "engine"
+_SHORTEST_ROUND, _LONG_ROUND = 0.2, 20  # Seconds. Shorter work repeats; longer work is timed once.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["benchmarks.stock", "benchmarks.ours"])
+
+
+@dataclass
+class Runner:
+    work: Callable[[], object]  # One round.
+    units: float  # Tokens, texts or rows in a round.
+    evidence: Sequence[Any] = ()  # Arrays that every contender must agree on.
+    remark: Callable[[], str] = str
+    warm: bool = False  # Whether making the evidence has already run a round.
+
+
+Build = Callable[[Backend], Runner]
+
+
+@dataclass
+class Case:
+    name: str
+    unit: str
+    contenders: dict[str, Build] = field(repr=False)  # The first is the one the rest are held to.
+    flops: float = 0  # Of the matrix products that the engine needs for one unit.
+    tolerance: float = 2e-3
+
+
+def _own_memory() -> tuple[int, int]:
+    """Resident bytes: private, and of files such as libraries."""
+    held = psutil.Process().memory_info()
+    return held.rss - (files := getattr(held, "shared", 0)), files
+
+
+def _serve(pipe: Connection, build: Build, device: str) -> None:
+    try:
+        backend = Backend.for_command(Settings(device=device))
+        if sys.platform == "linux" and not backend.on_gpu:
+            import resource
+
+            # An allocation then fails here, before the kernel picks some process to kill.
+            limit = psutil.Process().memory_info().data + psutil.virtual_memory().available
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+        before = _own_memory()[0]
+        torch.manual_seed(0)
+        runner = build(backend)
+
+        def seconds(repeats: int) -> float:
+            backend.synchronize()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                runner.work()
+            backend.synchronize()
+            return (time.perf_counter() - began) / repeats
+
+        if not runner.warm:
+            seconds(1)
+        pipe.send([torch.as_tensor(x).detach().float().cpu().numpy() for x in runner.evidence])
+        repeats = 1
+        while pipe.recv():
+            while (taken := seconds(repeats)) * repeats < _SHORTEST_ROUND:
+                repeats = math.ceil(1.5 * _SHORTEST_ROUND / taken)
+            pipe.send((runner.units / taken, taken))
+        peak = backend.peak_memory() - (0 if backend.on_gpu else before + _own_memory()[1])
+        pipe.send((max(peak, 0), runner.remark()))
+    except Exception as error:
+        full = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)
+        pipe.send("out of memory" if full else first_line(error))
+
+
+class _Failed(Exception):
+    pass
+
+
+class _Contender:
+    def __init__(self, build: Build, device: str) -> None:
+        self._pipe, theirs = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, build, device))
+        self._process.start()
+        theirs.close()
+        self.rates: list[float] = []
+        self.slow = False
+
+    def answer(self, another_round: bool | None = None) -> Any:
+        try:
+            if another_round is not None:
+                self._pipe.send(another_round)
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            answer = "its process died"
+        if isinstance(answer, str):
+            self.close()
+            raise _Failed(answer)
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def check_same(case: Case, name: str, theirs: Sequence[Any], first: Sequence[Any]) -> None:
+    for actual, expected in zip(theirs, first, strict=True):
+        error = math.inf
+        if actual.shape == expected.shape:
+            error = float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
+        if not error <= case.tolerance:
+            raise UserError(
+                f"In {case.name}, {name} computes something else than the first contender: they "
+                f"differ by {error:.2g}, and {case.tolerance:g} is allowed. Nothing was timed."
+            )
+
+
+def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, Any]]:
+    """For each contender, its median `rate` with `low` and `high`, or why it `failed`."""
+    results: dict[str, dict[str, Any]] = {name: {} for name in case.contenders}
+    live: dict[str, _Contender] = {}
+
+    def ask(name: str, another_round: bool | None) -> Any:
+        try:
+            return live[name].answer(another_round)
+        except _Failed as reason:
+            results[name] = {"failed": str(reason)}
+            del live[name]
+            return None
+
+    with ExitStack() as stack:
+        first = None
+        for name, build in case.contenders.items():
+            live[name] = _Contender(build, device)
+            stack.callback(live[name].close)
+            if (evidence := ask(name, None)) is not None:
+                first = evidence if first is None else first
+                check_same(case, name, evidence, first)
+        for _ in range(rounds):
+            for name, contender in list(live.items()):
+                if not contender.slow and (timed := ask(name, True)):
+                    contender.rates.append(timed[0])
+                    contender.slow = timed[1] > _LONG_ROUND
+        for name, contender in list(live.items()):
+            if closing := ask(name, False):
+                rates = contender.rates
+                results[name] = {
+                    "rate": statistics.median(rates),
+                    "low": min(rates),
+                    "high": max(rates),
+                    "rounds": len(rates),
+                    "memory": closing[0],
+                    "remark": closing[1],
+                }
+    return results

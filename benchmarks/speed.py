@@ -1,0 +1,41 @@
+"""Runs the speed benchmarks that were asked for."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from engine.errors import UserError
+from engine.runtime.backend import Backend
+
+from . import machine
+from .measure import measure
+from .workload import Workload
+
+
+def run(names: list[str], options: Namespace, note: Callable[[str], None]) -> dict[str, Any]:
+    backend, cases = Backend.choose(options.device), []
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    with tempfile.TemporaryDirectory() as folder:
+        load = Workload(options, backend.on_gpu, Path(folder))
+        planned = [
+            (benchmark, name, make)
+            for benchmark in names
+            for name, make in import_module(f"{__package__}.suites.{benchmark}").plan(load)
+        ]
+        chosen = [each for each in planned if (options.case or "") in each[1]]
+        if not chosen:
+            known = "; ".join(name for _, name, _ in planned)
+            raise UserError(f'No case has "{options.case}" in its name. There are: {known}.')
+        for number, (benchmark, name, make) in enumerate(chosen, 1):
+            note(f"[{number}/{len(chosen)}] {benchmark}: {name}")
+            case = make(name)
+            results = measure(case, options.device, 5 if backend.on_gpu else 3)
+            facts = {"benchmark": benchmark, "name": name, "unit": case.unit}
+            cases.append(facts | {"flops": float(case.flops), "results": results})
+    return {"matrix_rate": machine.matrix_rate(backend, options.device), "cases": cases}

@@ -1,0 +1,53 @@
+"""A fine-tuning step, on short texts and on long ones."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.data.ragged import Arrays
+
+from .. import ours, stock
+from ..measure import ENGINE, Case
+from ..workload import LENGTHS, Plan, Workload, forward_flops, on_host
+
+
+def labelled_batch(phase: Any, rows: np.ndarray, length: int | None = None) -> Arrays:
+    texts, labels = phase.encoded["train"]
+    return stock.pad(texts.take(rows), length) | {"labels": labels[rows]}
+
+
+def exported(load: Workload, phase: Any) -> Path:
+    folder = load.folder / "classifier"
+    folder.mkdir(exist_ok=True)
+    phase.export(folder)
+    return folder / "model"
+
+
+def _case(load: Workload, preset: str, length: str, size: int, name: str) -> Case:
+    steps = 16 if load.on_gpu else 4 if length == LENGTHS[0] and preset == "small" else 2
+    flags = ["--phase=finetune", load.labelled(length), f"--batch-size={size}"]
+    flags.append(f"--model={load.model(preset) / 'model'}")
+    phase = on_host(flags)
+    make, batch = partial(stock.Classifier, exported(load, phase)), partial(labelled_batch, phase)
+    rows, lengths = [phase.rows(step) for step in range(50)], phase.encoded["train"][0].lengths
+    checked, pool = batch(rows[0][: ours.CHECKED]), np.concatenate(rows)
+    grouped = [batch(pool[each]) for each in stock.like_lengths(lengths[pool], size, steps)]
+    contenders = {
+        ENGINE: partial(ours.trainer, flags, steps, "encoder.embeddings.norm.weight"),
+        **stock.tuned(make, stock.Data(checked, list(map(batch, rows[:steps]))), load.compiles),
+        "length-grouped stock": partial(stock.trainer, make, stock.Data(checked, grouped)),
+    }
+    timed = lengths[pool[: size * steps]]
+    flops = 3 * forward_flops(phase.model.encoder.shape, timed, len(timed))
+    return Case(name, "tokens", contenders, flops / timed.sum())
+
+
+def plan(load: Workload) -> Plan:
+    for preset in load.presets:
+        for length in LENGTHS if preset == load.presets[0] else LENGTHS[:1]:
+            size = 32 if load.on_gpu or length == LENGTHS[0] else 4 if load.options.quick else 8
+            yield f"{preset}, {length}, batch {size}", partial(_case, load, preset, length, size)

@@ -1,0 +1,62 @@
+"""Results as tables, in Markdown that also reads well on a terminal."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .measure import ENGINE
+
+Rows = list[list[str]]
+
+
+def markdown(rows: Rows, padded: bool = True) -> str:
+    widths = [max(map(len, column)) * padded for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * max(width, 3) for width in widths], *rows[1:]]
+    lines = (" | ".join(map(str.ljust, row, widths)) for row in ruled)
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def _number(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def ratio(case: dict[str, Any], name: str) -> float | None:
+    """The engine's speed over that contender's; in a ladder, that rung's over the first."""
+    rates = {each: result.get("rate") for each, result in case["results"].items()}
+    above, below = (ENGINE, name) if ENGINE in rates else (name, next(iter(rates)))
+    return rates[above] / rates[below] if above != below and rates[above] and rates[below] else None
+
+
+def speed_rows(cases: list[dict[str, Any]], matrix_rate: float) -> Rows:
+    rows = [["case", "contender", "a second", "spread", "ratio", "peak MiB", "matrix rate"]]
+    for case in cases:
+        title, failed = f"{case['benchmark']}: {case['name']}", {}
+        for name, result in case["results"].items():
+            if "failed" in result:
+                failed[name] = result["failed"]
+                continue
+            rate, times = result["rate"], ratio(case, name)
+            rows.append([
+                title,
+                name + f" ({result['remark']})" * bool(result["remark"]),
+                f"{_number(rate)} {case['unit']}",
+                f"±{(result['high'] - result['low']) / 2 / rate:.0%}" if result["rounds"] > 1 else "one run",
+                f"{times:.{1 if times >= 10 else 2}f}×" if times else "",
+                f"{result['memory'] / 2**20:,.0f}",
+                f"{rate * case['flops'] / matrix_rate:.0%}" if case["flops"] else "",
+            ])  # fmt: skip
+            title = ""
+        for reason in dict.fromkeys(failed.values()):
+            names = "; ".join(name for name in failed if failed[name] == reason)
+            rows.append([title, names, f"not run: {reason[:60]}", "", "", "", ""])
+            title = ""
+    return rows
+
+
+def heading(results: dict[str, Any]) -> str:
+    machine = results["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return (
+        f"{machine['hardware']}; {machine['precision']} products at "
+        f"{results['matrix_rate'] / 1e9:,.0f} GFLOP/s; {machine['kernels']} kernels; {versions}."
+    )
