@@ -69,8 +69,8 @@ class Workload:
         sample = [self._sample[n] for n in draws.permutation(len(self._sample))]
         if length == LENGTHS[0]:
             return sample
-        counts = np.ceil(draws.lognormal(np.log(8.5), 0.6, 4096)).astype(int)
-        reviews = [[sample[n] for n in draws.integers(len(sample), size=c)] for c in counts]
+        counts = np.ceil(draws.lognormal(np.log(8.5), 0.6, 4096)).astype(int).tolist()
+        reviews = [[sample[n] for n in draws.choice(len(sample), int(c))] for c in counts]
         return [parts[0]._replace(text=" ".join(p.text for p in parts)) for parts in reviews]
 
     def labelled(self, length: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +33,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
         groups[spec.phases].add_argument(flag(name), default=argparse.SUPPRESS, **options)
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {n: _checked(n, v, flag(n)) for n, v in vars(arguments).items() if n in SPECS}
+def given_settings(arguments: argparse.Namespace, names: Container[str] = SPECS) -> dict[str, Any]:
+    return {n: _checked(n, v, flag(n)) for n, v in vars(arguments).items() if n in names}
 
 
 def _checked(name: str, value: Any, where: str) -> Any:
@@ -53,7 +53,8 @@ def _checked_item(name: str, value: Any, where: str) -> Any:
     spec = SPECS[name]
     if type(value) is int and (spec.kind is float or name.endswith("_column")):
         value = spec.kind(value)
-    if type(value) is not spec.kind or value == "":
+    kind: Any = spec.kind
+    if value.__class__ is not kind or value == "":
         kinds = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
         raise UserError(f"{where} is {value!r}. It must be {kinds[spec.kind]}.")
     if spec.choices and value not in spec.choices:
@@ -141,6 +142,7 @@ def parse(argv: Sequence[str] | None = None) -> list[Settings]:
         values = tables[""] | tables.get(phase, {}) | flags
         values = {name: value for name, value in values.items() if phase in SPECS[name].phases}
         folder = str(Path(output, phase)) if chosen == "all" else output
-        runs.append(Settings(**values | {"phase": phase, "output": folder}))
+        values.update(phase=phase, output=folder)
+        runs.append(Settings(**values))
         _check_together(runs[-1])
     return runs

@@ -128,7 +128,7 @@ def _search(choice: str, index: str | None, device: torch.device) -> float:
         raise Skipped("FAISS is not installed for this device")
     bank = F.normalize(torch.randn(3000, 64, device=device))
     bank = bank.half() if device.type == "cuda" else bank
-    searcher = search.choose_search(choice, device, *bank.shape, index, 4)
+    searcher = search.choose_search(choice, device, len(bank), 64, index, 4)
     searcher.build(bank)
     scores = bank[:_ROWS].double() @ bank.double().T
     return _error([scores.gather(1, searcher(bank[:_ROWS], 101))], [scores.topk(101).values])

@@ -28,7 +28,9 @@ def model_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def open_classifier(arguments: argparse.Namespace) -> tuple[Model, Reading]:
-    settings = Settings(**given_settings(arguments) | {"no_cuda_graphs": True})
+    settings = Settings(
+        **given_settings(arguments, ("model", *READING, *RUNNING)), no_cuda_graphs=True
+    )
     from .data.files import Reading
     from .inference import Model
     from .runtime.backend import Backend

@@ -51,7 +51,7 @@ class Settings:
     lexicon: list[str] | None = _setting(None, str, "your own lists of sentiment words", *PRETRAINING, count="+", source=True)
     no_split: bool = _switch("a row is a sentence", *PRETRAINING)
     pack: bool = _switch("join a document's sentences into blocks of --max-length", *PRETRAINING)
-    max_sentences: int | None = _setting(None, int, "train on a seeded sample of this many (word: all; sentence: 500,000)", *PRETRAINING, low=1)
+    max_sentences: int = _setting(AUTO, int, "train on a seeded sample of this many (word: all; sentence: 500,000)", *PRETRAINING, low=1)
     train: str | None = _setting(None, str, "labelled training data: a file, or a folder with one folder a class", source=True)
     valid: str | None = _setting(None, str, "labelled validation data (a tenth of the training data)", source=True)
     test: str | None = _setting(None, str, "labelled test data, scored once", source=True)

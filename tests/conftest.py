@@ -60,3 +60,38 @@ def real_data():
     if not folder:
         pytest.skip("SENTIWSP_TEST_DATA names no folder of real data")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder of very small random checkpoints, saved by `transformers`."""
+    from .checkpoints import save_models
+
+    return save_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    """120 labelled sentences. Pre-training reads their text."""
+    lines = (
+        (Path(__file__).parents[1] / "engine/assets/mr/valid.tsv").read_text("utf-8").split("\n")
+    )
+    short = [line for line in lines[1:] if 0 < len(line) < 90 and '"' not in line]
+    path = tmp_path_factory.mktemp("reviews") / "reviews.tsv"
+    path.write_text("\n".join([lines[0], *short[:60], *short[-60:], ""]), "utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def flags(models, reviews):
+    """For each phase, the flags of a run of a few steps."""
+    shared = f"--model {models}/electra-discriminator --device cpu --lr 1e-3 --phase"
+    text = f"--data {reviews} --no-split --batch-size 6"
+    return {
+        "word": f"{shared} word {text} --steps 8",
+        "sentence": f"{shared} sentence {text} --inbatch-steps 2 --steps 9 --refresh-every 3 "
+        "--top-k 8 --negatives 2 --search torch",
+        "finetune": f"{shared} finetune --train {reviews} --batch-size 25 --epochs 2",
+        "bilstm": f"--phase finetune --device cpu --model bilstm-attention --train {reviews} "
+        "--batch-size 25 --steps 6 --max-length 12",
+    }

@@ -11,7 +11,7 @@ import numpy as np
 from engine.data.ragged import Arrays
 
 from .. import ours, stock
-from ..measure import ENGINE, Case
+from ..measure import ENGINE, Build, Case
 from ..workload import LENGTHS, Plan, Workload, forward_flops, on_host
 
 
@@ -36,7 +36,7 @@ def _case(load: Workload, preset: str, length: str, size: int, name: str) -> Cas
     rows, lengths = [phase.rows(step) for step in range(50)], phase.encoded["train"][0].lengths
     checked, pool = batch(rows[0][: ours.CHECKED]), np.concatenate(rows)
     grouped = [batch(pool[each]) for each in stock.like_lengths(lengths[pool], size, steps)]
-    contenders = {
+    contenders: dict[str, Build] = {
         ENGINE: partial(ours.trainer, flags, steps, "encoder.embeddings.norm.weight"),
         **stock.tuned(make, stock.Data(checked, list(map(batch, rows[:steps]))), load.compiles),
         "length-grouped stock": partial(stock.trainer, make, stock.Data(checked, grouped)),

@@ -11,7 +11,7 @@ from engine.models.folders import read_config
 from engine.models.shape import Shape
 
 from .. import ours, stock
-from ..measure import ENGINE, Case
+from ..measure import ENGINE, Build, Case
 from ..workload import Plan, Workload, forward_flops
 
 WATCHED = "discriminator.embeddings.norm.weight"
@@ -42,7 +42,7 @@ def word_case(
     timed, make = Ragged.join(batches[:steps]), partial(stock.Word, folder)
     data = stock.Data(checked, [stock.pad(batch) for batch in batches[:steps]])
     engine = partial(ours.trainer, [*flags, f"--model={folder / 'model'}"], steps, WATCHED)
-    contenders = {ENGINE: engine, **stock.tuned(make, data, load.compiles)}
+    contenders: dict[str, Build] = {ENGINE: engine, **stock.tuned(make, data, load.compiles)}
     if every:
         pool = Ragged.join(batches)
         grouped = [stock.pad(pool.take(r)) for r in stock.like_lengths(pool.lengths, size, steps)]

@@ -100,7 +100,8 @@ def data_files(path: Path, note: Callable[[str], None]) -> list[Path]:
     """The file itself, or a folder's data files at any depth, in a fixed order."""
     if not path.is_dir():
         return [path]
-    found, others = [], []
+    found: list[Path] = []
+    others: list[Path] = []
     for file in sorted(path.rglob("*")):
         if file.is_file() and not any(is_hidden(part) for part in file.relative_to(path).parts):
             (found if suffix(file) in SUFFIXES else others).append(file)

@@ -22,7 +22,7 @@ def load_lexicon(
 ) -> frozenset[str]:
     """A line's first field is the word; a score may follow. `#` and `;` start a comment line."""
     words: set[str] = set()
-    for path in map(Path, paths or [BUNDLED]):
+    for path in map(Path, paths) if paths else [BUNDLED]:
         text = map(str.strip, lines(path, "utf-8", "Save the word list as UTF-8."))
         first_fields = (
             re.split(r"[\t,;]|\s+[-+]?[\d.]+$", line)[0] for line in text if line[:1] not in "#;"

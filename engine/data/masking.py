@@ -22,7 +22,6 @@ class _Words:
         self._word = starts.cumsum() - 1  # [tokens]
         self.sentence = np.repeat(np.arange(len(sentences)), sentences.lengths)[starts]  # [words]
         self.sentiment = codes[starts] & SENTIMENT != 0
-        self.all = np.ones_like(self.sentiment)
 
     def count(self, words: np.ndarray) -> np.ndarray:
         return np.bincount(self.sentence[words], minlength=self._sentences)
@@ -49,11 +48,14 @@ class _Words:
 def choose_words(
     sentences: Ragged, share: float, p_w: float, draws: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that the generator predicts, and those of them that become [MASK]."""
+    """The tokens that the generator predicts, and those of them that become [MASK].
+
+    Sentiment words are drawn at their topped-up share at once. Adding to a first draw could only
+    round upwards, and would choose 57% of them in sentences that have one.
+    """
     words = _Words(sentences, draws)
-    chosen = words.choose(words.all, words.share(words.all, share))
-    short_by = words.share(words.sentiment, p_w) - words.count(chosen & words.sentiment)
-    chosen |= words.choose(words.sentiment & ~chosen, short_by)
+    chosen = words.choose(~words.sentiment, words.share(~words.sentiment, share))
+    chosen |= words.choose(words.sentiment, words.share(words.sentiment, max(p_w, share)))
     return words.tokens(chosen), words.tokens(chosen & (draws.random(len(chosen)) < MASKED_SHARE))
 
 

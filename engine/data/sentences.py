@@ -118,7 +118,7 @@ class SentenceCoder:
         records["length"], starts = lengths, lengths.cumsum() - lengths
         for name, flags in (("words", STARTS_WORD), ("sentiment", STARTS_WORD | SENTIMENT)):
             records[name] = np.add.reduceat(codes & flags == flags, starts)
-        ids = memoryview(codes & ID)
+        ids = (codes & ID).data
         hashes = (
             hashlib.blake2b(ids[a : a + n], digest_size=8).digest()
             for a, n in zip(starts.tolist(), lengths.tolist(), strict=True)

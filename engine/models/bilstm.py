@@ -38,7 +38,8 @@ def time_major(texts: Ragged, tokens: int, sequences: int, one_chunk: bool) -> A
         padded(texts.starts[order], sequences),
     )
     steps = -(-longest // 16) * 16 if one_chunk else _CHUNK
-    batch, slots, done = {}, np.zeros((2, tokens), np.int64), 0
+    batch: Arrays = {}
+    slots, done = np.zeros((2, tokens), np.int64), 0
     for first in range(0, longest, steps):
         active = (
             sequences if one_chunk else min(-(-int((lengths > first).sum()) // 4) * 4, sequences)

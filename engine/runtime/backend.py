@@ -25,7 +25,7 @@ def _device(name: str) -> torch.device:
         raise UserError(f"--device is {name}. Choose auto, cpu, cuda or cuda:N.")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= (count := torch.cuda.device_count()):
         raise UserError(
             f"GPU {index} was asked for, but PyTorch sees {count} here. Check --device."
@@ -98,7 +98,7 @@ class Backend:
     def describe(self) -> str:
         name = (
             torch.cuda.get_device_name(self.device)
-            if self.on_gpu
+            if self.device.type == "cuda"
             else f"{torch.get_num_threads()} threads"
         )
         return (

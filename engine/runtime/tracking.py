@@ -70,9 +70,12 @@ class Tracker:
         from torch.utils.tensorboard import SummaryWriter
 
         writer = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1)
-        self._sinks.append(
-            lambda metrics, step: [writer.add_scalar(n, v, step) for n, v in metrics.items()]
-        )
+
+        def write(metrics: Metrics, step: int) -> None:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
+
+        self._sinks.append(write)
         self._closers.append(writer.close)
 
     def _add_wandb(self, folder: Path, config: dict[str, Any]) -> None:

@@ -183,7 +183,7 @@ def _launch(
     )  # fmt: skip
 
 
-def outputs(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def outputs(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     tokens, _, heads, dim = qkv.shape
     return qkv.new_empty(tokens, heads, dim), qkv.new_empty(tokens, heads, dtype=torch.float32)
 

@@ -27,7 +27,7 @@ def _kernel(
     inside = at < count
     lr, step = tl.load(control) * lr_scale, tl.load(control + 1)
     g = tl.load(grads + at, inside, 0.0) / tl.load(control + 2)
-    apply = inside & (tl.load(control + 3) == 0)
+    apply = at < tl.where(tl.load(control + 3) == 0, count, 0)
     m = BETA1 * tl.load(first + at, inside, 0.0) + (1 - BETA1) * g
     v = BETA2 * tl.load(second + at, inside, 0.0) + (1 - BETA2) * g * g
     unbias1 = 1 - tl.exp(step * tl.log(tl.full((), BETA1, tl.float32)))

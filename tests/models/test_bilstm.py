@@ -1,0 +1,38 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.data.ragged import Ragged
+from engine.models.bilstm import WIDTH, BiLSTM, time_major
+
+from ..support import assert_close
+
+
+def alone(model, ids):
+    states, (last, _) = model.lstm(model.words.weight[ids])
+    pooled = last[-2:].reshape(2 * WIDTH)
+    if model.score is not None:
+        pooled = model.score(states)[:, 0].softmax(0) @ states
+    return model.out(model.dense(pooled).relu())
+
+
+@pytest.mark.parametrize("attention", [False, True])
+@given(
+    texts=st.lists(st.lists(st.integers(0, 49), min_size=1, max_size=20), min_size=1, max_size=6),
+    gpu_layout=st.booleans(),
+)
+def test_each_text_matches_nn_lstm_on_that_text_alone(attention, texts, gpu_layout):
+    model, ragged = BiLSTM(50, 3, attention), Ragged.of(ids=texts)
+    model.initialise(0)
+    arrays = ragged.packed(lambda tokens: tokens + 3, len(texts) + 2 * gpu_layout)
+    arrays |= time_major(ragged, len(arrays["ids"]), len(arrays["first"]), gpu_layout)
+    actual = model({n: torch.from_numpy(a) for n, a in arrays.items()}, torch.float32)[: len(texts)]
+    expected = torch.stack([alone(model, torch.tensor(ids)) for ids in texts])
+    assert_close(actual, expected)
+    grads = []
+    for logits in (actual, expected):
+        model.zero_grad()
+        logits.sin().sum().backward()
+        grads.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    assert_close(*grads)

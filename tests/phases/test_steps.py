@@ -1,0 +1,114 @@
+"""What holds for a step of every phase, however it is computed."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from engine.runtime.backend import Backend
+from engine.runtime.graphs import Graphs
+
+from ..conftest import CUDA
+from ..ops.on_meta import TritonOnMeta
+from ..support import assert_close, gradients, loop_of
+
+STEPS = [("word", 0), ("sentence", 0), ("sentence", 2), ("finetune", 4), ("bilstm", 0)]
+
+
+@pytest.mark.parametrize(("phase", "step"), STEPS)
+@pytest.mark.parametrize(
+    "saving", ["--micro-batch-size 1", "--micro-batch-size 5 --activation-checkpointing"]
+)
+def test_saving_memory_keeps_the_gradient_with_dropout_on(phase, step, saving, flags):
+    whole, parts = (
+        gradients(loop_of(f"{flags[phase]} --precision fp32 {f}"), step) for f in ("", saving)
+    )
+    for actual, expected in zip(parts, whole, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("phase", "step"), STEPS)
+def test_bf16_follows_fp32(phase, step, flags):
+    half, full = (
+        gradients(loop_of(f"{flags[phase]} --precision {p}"), step) for p in ("bf16", "fp32")
+    )
+    assert_close(half[0], full[0], 0.05)
+    assert_close(half[1].norm(), full[1].norm(), 0.2)
+
+
+@pytest.mark.parametrize(
+    "phase", [pytest.param(p, marks=[pytest.mark.gpu] * CUDA) for p in ("word", "sentence")]
+)
+def test_whole_steps_through_the_triton_kernels(phase, flags):
+    results = []
+    for where in ("--kernels reference", f"--kernels triton --device {'cuda' if CUDA else 'cpu'}"):
+        stages = "--inbatch-steps 1 --steps 1 --max-sentences 4 --negatives 1" * (
+            phase == "sentence"
+        )
+        loop = loop_of(
+            f"{flags[phase]} {where} {stages} --precision fp32 --batch-size 2 --max-length 12"
+        )
+        before = torch.cat([w.detach().flatten() for w in loop.phase.model.parameters()])
+        for step in range(min(loop.phase.steps, 3)):
+            loop.step(step)
+        results.append(
+            torch.cat([w.detach().flatten() for w in loop.phase.model.parameters()]) - before
+        )
+    assert_close(results[1], results[0], 1e-2)
+
+
+@pytest.mark.parametrize(("phase", "step"), STEPS)
+def test_a_gpu_step_never_reads_on_the_host(phase, step, flags):
+    """On the meta device a read raises, and so does a tensor left on the CPU."""
+    pytest.importorskip("triton")
+    loop = loop_of(flags[phase], Backend(torch.device("meta"), torch.bfloat16))
+    with TritonOnMeta() as recorded:
+        sums = loop.phase.train(loop.phase.batch(step))
+        norm = loop.optimizer.step(1e-3, 1)
+    assert sums.is_meta and norm.is_meta and recorded.launches
+
+
+@pytest.mark.parametrize(
+    ("phase", "size", "most"), [("word", 128, 8), ("sentence", 64, 8), ("finetune", 32, 6)]
+)
+def test_a_thousand_batches_need_few_graphs(phase, size, most):
+    stage = "--inbatch-steps 1000 --steps 0" * (phase == "sentence")
+    made = loop_of(f"--phase {phase} --from-scratch --device cpu --batch-size {size} {stage}").phase
+    made.backend = replace(made.backend, device=torch.device("meta"))
+    shapes = {Graphs._key(None, made.batch(step).passes[0], True) for step in range(1000)}
+    assert len(shapes) <= most
+
+
+def test_dropout_is_on_in_every_step_and_differs(flags):
+    loop = loop_of(flags["finetune"])
+    for step in range(6):  # Past the first evaluation.
+        loop.step(step)
+    keys = [loop.phase.batch(step).passes[0]["keys"][:50] for step in (6, 7)]
+    assert len(np.unique(keys)) == 100
+    batch = loop.phase.backend.put(loop.phase.batch(6).passes[0])
+    assert loop.phase.loss(batch) != loop.phase.loss(
+        {k: v for k, v in batch.items() if k != "keys"}
+    )
+
+
+def test_head_steps_keep_detection_out_of_the_encoder(flags):
+    loop = loop_of(f"{flags['word']} --head-steps 1")
+    for step in (0, 1):
+        gradients(loop, step)
+        assert loop.phase.model.detection_head.dense.weight.grad.any()
+        assert loop.phase.model.discriminator.layers[0].up.weight.grad.any() == bool(step)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("phase", ["word", "sentence", "finetune", "bilstm"])
+@pytest.mark.parametrize("extra", ["", "--micro-batch-size 4 --activation-checkpointing"])
+def test_graph_replay_trains_like_eager_launches(phase, extra, flags):
+    results = []
+    for graphs in ("", "--no-cuda-graphs"):
+        loop = loop_of(f"{flags[phase]} --device cuda --precision fp32 {extra} {graphs}")
+        for step in range(loop.phase.steps):
+            loop.step(step)
+        assert bool(len(loop.phase.graphs)) == (not graphs)
+        results.append(torch.cat([w.detach().flatten() for w in loop.phase.model.parameters()]))
+    assert_close(*results, 2e-3)
