@@ -124,16 +124,12 @@ class _Contender:
         self._process.join()
 
 
-def check_same(case: Case, name: str, theirs: Sequence[Any], first: Sequence[Any]) -> None:
-    for actual, expected in zip(theirs, first, strict=True):
-        error = math.inf
-        if actual.shape == expected.shape:
-            error = float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
-        if not error <= case.tolerance:
-            raise UserError(
-                f"In {case.name}, {name} computes something else than the first contender: they "
-                f"differ by {error:.2g}, and {case.tolerance:g} is allowed. Nothing was timed."
-            )
+def _difference(theirs: Sequence[Any], first: Sequence[Any]) -> float:
+    errors = [
+        np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) if a.shape == b.shape else math.inf
+        for a, b in zip(theirs, first, strict=True)
+    ]
+    return float(np.max([0, *errors]))
 
 
 def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, Any]]:
@@ -154,9 +150,15 @@ def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, Any]]:
         for name, build in case.contenders.items():
             live[name] = _Contender(build, device)
             stack.callback(live[name].close)
-            if (evidence := ask(name, None)) is not None:
-                first = evidence if first is None else first
-                check_same(case, name, evidence, first)
+            if (evidence := ask(name, None)) is None:
+                continue
+            first = evidence if first is None else first
+            if not (error := _difference(evidence, first)) <= case.tolerance:
+                differs = f"its result differs by {error:.2g}, and {case.tolerance:g} is allowed"
+                if len(live) == 2:  # No baseline has agreed yet, so the engine may be at fault.
+                    raise UserError(f"{case.name} was not timed against {name}: {differs}.")
+                results[name] = {"failed": differs}
+                live.pop(name).close()
         for _ in range(rounds):
             for name, contender in list(live.items()):
                 if not contender.slow and (timed := ask(name, True)):

@@ -41,7 +41,7 @@ class Workload:
     def compiles(self) -> bool:
         return not (self.options.quick or self.options.no_compile)
 
-    @property
+    @cached_property
     def texts(self) -> dict[str, list[str]]:
         """Each corpus by name, with its flags. The user's comes first."""
         data = self.options.data

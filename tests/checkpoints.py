@@ -21,7 +21,11 @@ def _tokenizers():
     text = (ASSETS / "mr/valid.tsv").read_text("utf-8")
     common = [word for word, _ in Counter(re.findall("[a-z]{2,}", text)).most_common(400)]
     letters = string.ascii_lowercase + string.digits
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"] + [*letters, *string.punctuation, *common]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"] + [
+        *letters,
+        *string.punctuation,
+        *common,
+    ]
     pieces += [f"##{letter}" for letter in letters]
     bpe = tokenizers.ByteLevelBPETokenizer()
     special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]

@@ -64,8 +64,7 @@ class FinetunePhase(Phase):
             "model": (s.model, source.digest() if source else s.model),
         }
         self._best = {
-            name: weight.detach().to("cpu", copy=True)
-            for name, weight in self.model.named_parameters()
+            name: torch.zeros(weight.shape) for name, weight in self.model.named_parameters()
         }
         self._best_so_far = torch.tensor([-1.0, 0.0], dtype=torch.float64)  # accuracy, step
 

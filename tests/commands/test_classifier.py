@@ -21,7 +21,18 @@ HOSTILE = "<script>alert(1)</script>"
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    things = ["film", "plot", "cast", "music", "script", "story", "ending", "acting", "comedy", "drama"]
+    things = [
+        "film",
+        "plot",
+        "cast",
+        "music",
+        "script",
+        "story",
+        "ending",
+        "acting",
+        "comedy",
+        "drama",
+    ]
     rows = [
         (f"the {t} is {w}" + " really" * n, w)
         for n in range(3)

@@ -138,7 +138,10 @@ def test_all_three_phases_resume(models, reviews, tmp_path, monkeypatch):
     config.write_text(
         "[word]\nsteps = 3\n[sentence]\ninbatch_steps = 2\nsteps = 3\nbatch_size = 4\n[finetune]\nepochs = 2"
     )
-    chosen = f"--phase all --config {config} --model {models}/bert --train {reviews} --test {reviews} --device cpu {SAVING}"
+    chosen = (
+        f"--phase all --config {config} --model {models}/bert --train {reviews} --test {reviews}"
+    )
+    chosen += f" --device cpu {SAVING}"
     said = run(chosen, tmp_path / "whole")
     assert "108 test texts are also in the training data" in said and "test accuracy" in said
     for number in (2, 4, 6):  # Each is past the end of the phase before.

@@ -1,0 +1,120 @@
+"""That the benchmarks compare like with like and report honestly. Nothing here asserts a time."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from benchmarks import publish, quality, tables
+from benchmarks.__main__ import main
+from benchmarks.measure import ENGINE, Case, Runner, measure
+from benchmarks.options import SPEED, parse_options
+from benchmarks.tasks import write_corpus
+from benchmarks.workload import Workload
+from engine.errors import UserError
+from engine.runtime.backend import Backend
+
+from ..support import assert_close
+
+
+def contender(result, backend):
+    return Runner(lambda: sum(range(1000)), 1, [[1 / result]])
+
+
+def test_a_baseline_that_fails_or_differs_is_listed_with_the_reason():
+    values = {ENGINE: 1, "same": 1, "broken": 0, "other": 2}
+    case = Case("case", "rows", {name: partial(contender, value) for name, value in values.items()})
+    results = measure(case, "cpu", 2)
+    assert results["same"]["rounds"] == 2 and results["broken"] == {"failed": "division by zero"}
+    stored = {"benchmark": "b", "name": "case", "unit": "rows", "flops": 0, "results": results}
+    assert "not run: its result differs by 0.5" in tables.markdown(tables.speed_rows([stored], 1))
+    with pytest.raises(UserError, match="was not timed against other"):
+        measure(
+            replace(case, contenders={n: case.contenders[n] for n in (ENGINE, "other")}), "cpu", 1
+        )
+
+
+@pytest.mark.parametrize("name", [n for n in SPEED if n not in ("ladder", "data")])
+def test_the_engine_and_its_first_baseline_agree(name, tmp_path):
+    suite = pytest.importorskip(f"benchmarks.suites.{name}")
+    title, make = next(
+        suite.plan(Workload(parse_options(["--quick", "--preset=tiny"]), False, tmp_path))
+    )
+    case = make(title)
+    ours, theirs = (build(Backend.choose("cpu")) for build in list(case.contenders.values())[:2])
+    assert ours.units == theirs.units and ours.evidence
+    for actual, expected in zip(ours.evidence, theirs.evidence, strict=True):
+        assert_close(actual, expected, case.tolerance)
+
+
+def test_results_go_to_json_with_the_machine(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("benchmarks.machine.matrix_rate", lambda *_: 1e11)
+    main(["ladder", "--quick", "--preset=tiny", "--device=cpu", f"--json={tmp_path}/a.json"])
+    stored = json.loads((tmp_path / "a.json").read_text())
+    assert "torch" in stored["machine"]["versions"] and stored["machine"]["hardware"]
+    assert ["rate" in result for result in stored["cases"][0]["results"].values()] == [True] * 4 + [
+        False
+    ]
+    assert "not run: needs a GPU" in capsys.readouterr().out
+
+
+def test_the_docs_hold_the_committed_results():
+    pages = [page.read_text("utf-8") for page in publish.DOCS.glob("*.md")]
+    assert any("<!-- speed" in page for page in pages) and all(
+        publish.filled(p) == p for p in pages
+    )
+
+
+def test_held_out_sentences_of_any_task_stay_out_of_pretraining(tmp_path):
+    files = {
+        "a": "Keep this.\tx\nA (fine) film. Keep that.\ty\n",
+        "b": "Other.\tx\nMore.\ty\n",
+        "held": "a -LRB- fine -RRB- film .\tx\n",
+        "rest": "Unseen.\tx\n",
+    }
+    for name, rows in files.items():
+        (tmp_path / f"{name}.tsv").write_text(f"text\tlabel\n{rows}")
+    tasks = {
+        train: [
+            f"--train={tmp_path}/{train}.tsv",
+            f"--valid={tmp_path}/rest.tsv",
+            f"--test={tmp_path}/{test}.tsv",
+        ]
+        for train, test in (("a", "rest"), ("b", "held"))
+    }
+    assert write_corpus(tmp_path / "corpus.txt", tasks, None) == 1
+    assert (tmp_path / "corpus.txt").read_text().splitlines() == [
+        "Keep this.",
+        "Keep that.",
+        "Other.",
+        "More.",
+    ]
+
+
+def test_the_ablation_runs_sweeps_and_resumes(models, reviews, tmp_path, capsys, monkeypatch):
+    header, *rows = reviews.read_text("utf-8").splitlines()
+    (task := tmp_path / "tasks/mine").mkdir(parents=True)
+    for name, part in (("train", rows[::2]), ("test", rows[1::2])):
+        (task / f"{name}.tsv").write_text("\n".join([header, *part]), "utf-8")
+    config = tmp_path / "short.toml"
+    config.write_text("steps = 1\nbatch_size = 4\n[sentence]\ninbatch_steps = 1")
+    arguments = (
+        f"quality --model {models}/bert --config {config} --task-folder {task.parent} --tasks mine"
+    )
+    arguments += f" --seeds 2 --negatives 3 --device cpu --output {tmp_path}/out"
+    main(arguments.split())
+    first = capsys.readouterr().out
+    assert all(name in first for name in (*quality.ABLATION, "negatives = 3", "±"))
+    monkeypatch.setattr(quality, "train", None)
+    main(arguments.split())
+    assert capsys.readouterr().out == first
+
+
+@pytest.mark.parametrize("count", [2, 5, 10, 11, 40])
+def test_intervals_match_scipy(count):
+    stats, values = pytest.importorskip("scipy.stats"), [n**0.5 for n in range(count)]
+    assert quality.interval(values)[1] == pytest.approx(
+        stats.t.ppf(0.975, count - 1) * stats.sem(values), rel=0.01
+    )
