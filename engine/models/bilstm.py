@@ -19,7 +19,7 @@ from .encoder import dropped
 from .layers import Batch, Dense, Table, as_dtype
 
 EMBEDDING, WIDTH, LAYERS, DROPOUT = 128, 256, 2, 0.1
-_CHUNK = 6  # Steps. Shorter chunks waste less on ended sequences, but each call has a set-up cost.
+_CHUNK = 12  # Steps. Shorter chunks waste less on ended sequences, but each call has a set-up cost.
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 # cuDNN gathers the weights on each call. They live in the optimizer's buffer, and they are small.

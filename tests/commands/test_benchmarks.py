@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
 from benchmarks import publish, quality, tables
 from benchmarks.__main__ import main
@@ -42,7 +43,11 @@ def test_the_engine_and_its_first_baseline_agree(name, tmp_path):
         suite.plan(Workload(parse_options(["--quick", "--preset=tiny"]), False, tmp_path))
     )
     case = make(title)
-    ours, theirs = (build(Backend.choose("cpu")) for build in list(case.contenders.values())[:2])
+    runners = []
+    for build in list(case.contenders.values())[:2]:
+        torch.manual_seed(0)
+        runners.append(build(Backend.choose("cpu")))
+    ours, theirs = runners
     assert ours.units == theirs.units and ours.evidence
     for actual, expected in zip(ours.evidence, theirs.evidence, strict=True):
         assert_close(actual, expected, case.tolerance)
