@@ -1,7 +1,8 @@
 """Times the contenders of a case in turn, after checking that they compute the same thing.
 
 Each one lives in a process of its own, so its peak memory is its own and its failure is only a line
-in the table. All of them get the same allocator settings, threads and stream.
+in the table. Baselines get the allocator settings that `engine.train` makes, which speed them up
+too, except for the one that is named for going without.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from engine.errors import UserError, first_line
 from engine.runtime.backend import Backend
 from engine.settings import Settings
 
-ENGINE = "engine"
+ENGINE, DEFAULT_ALLOCATOR = "engine", "tuned stock, default allocator"
 _SHORTEST_ROUND, _LONG_ROUND = 0.2, 20  # Seconds. Shorter work repeats; longer work is timed once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.stock", "benchmarks.ours"])
@@ -58,9 +59,12 @@ def _own_memory() -> tuple[int, int]:
     return held.rss - (files := getattr(held, "shared", 0)), files
 
 
-def _serve(pipe: Connection, build: Build, device: str) -> None:
+def _serve(pipe: Connection, name: str, build: Build, device: str) -> None:
     try:
-        backend = Backend.for_command(Settings(device=device))
+        untouched = name == DEFAULT_ALLOCATOR
+        backend = (
+            Backend.choose(device) if untouched else Backend.for_command(Settings(device=device))
+        )
         if sys.platform == "linux" and not backend.on_gpu:
             import resource
 
@@ -99,9 +103,9 @@ class _Failed(Exception):
 
 
 class _Contender:
-    def __init__(self, build: Build, device: str) -> None:
+    def __init__(self, name: str, build: Build, device: str) -> None:
         self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(theirs, build, device))
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, name, build, device))
         self._process.start()
         theirs.close()
         self.rates: list[float] = []
@@ -148,7 +152,7 @@ def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, Any]]:
     with ExitStack() as stack:
         first = None
         for name, build in case.contenders.items():
-            live[name] = _Contender(build, device)
+            live[name] = _Contender(name, build, device)
             stack.callback(live[name].close)
             if (evidence := ask(name, None)) is None:
                 continue

@@ -11,7 +11,7 @@ from engine.models.folders import read_config
 from engine.models.shape import Shape
 
 from .. import ours, stock
-from ..measure import ENGINE, Build, Case
+from ..measure import DEFAULT_ALLOCATOR, ENGINE, Build, Case
 from ..workload import Plan, Workload, forward_flops
 
 WATCHED = "discriminator.embeddings.norm.weight"
@@ -43,6 +43,8 @@ def word_case(
     data = stock.Data(checked, [stock.pad(batch) for batch in batches[:steps]])
     engine = partial(ours.trainer, [*flags, f"--model={folder / 'model'}"], steps, WATCHED)
     contenders: dict[str, Build] = {ENGINE: engine, **stock.tuned(make, data, load.compiles)}
+    if "--pack" not in text and size > 1 and not load.on_gpu:
+        contenders[DEFAULT_ALLOCATOR] = contenders["tuned stock"]
     if every:
         pool = Ragged.join(batches)
         grouped = [stock.pad(pool.take(r)) for r in stock.like_lengths(pool.lengths, size, steps)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +15,13 @@ from typing import NamedTuple
 from ..errors import UserError
 from ..settings import Settings
 from . import hub
-from .columns import find_column, need_column
+from .columns import as_text, find_column, need_column
 from .draws import Purpose, generator
 from .files import ASSETS, Reading, data_files, is_hidden, lines, suffix
 from .tables import Row, Table, from_records, read_table
 
 MAX_LABELS = 1000
+_NO_LABEL = re.compile(r"|NaN|nan|#N/A|#[A-Z/0]+[!?]")  # Empty, or a spreadsheet's error.
 HUB_TASKS = {
     "sst5": "SetFit/sst5",
     "imdb": "stanfordnlp/imdb",
@@ -62,10 +64,21 @@ def _same_text(example: Example) -> str:
 
 
 def _same_label(label: str) -> str:
-    """`Positive` is `positive`, and `1.0` is `1`."""
-    label = " ".join(label.casefold().split())
-    number = re.fullmatch(r"\+?(-?\d+)([.,]0+)?", label)
-    return number[1] if number else label
+    """`Positive` is `positive`, and `1.0` and `1e+00` are `1`."""
+    label = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".") or label
+    if re.fullmatch(r"[-+]?\d{1,15}([.,]0+)?|[-+]?\d(\.\d+)?e[-+]\d\d", label):
+        return as_text(float(label.replace(",", ".")))
+    return label
+
+
+def _reason_to_drop(text: str, aspect: str | None, label: str) -> str | None:
+    if not text or aspect == "":
+        return "no aspect" if text else "no text"
+    if _NO_LABEL.fullmatch(label):
+        return "no label"
+    if label[0].isdigit() and text.casefold() in ("total", "grand total"):
+        return "a spreadsheet's total"
+    return "the label conflict" if aspect and label.casefold() == "conflict" else None
 
 
 def _class_folders(folders: list[Path], reading: Reading) -> Iterator[Row]:
@@ -107,10 +120,8 @@ def read_examples(
         for row in table.rows:
             text, label = table.text(row, text_column), table.text(row, label_column)
             aspect = None if aspect_column is None else table.text(row, aspect_column)
-            if not text or not label or aspect == "":
-                dropped["no text" if not text else "no label" if not label else "no aspect"] += 1
-            elif aspect and label.casefold() == "conflict":
-                dropped["the label conflict"] += 1
+            if reason := _reason_to_drop(text, aspect, label):
+                dropped[reason] += 1
             else:
                 examples.append(Example(text, aspect, label))
         for reason, count in dropped.items():

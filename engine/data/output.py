@@ -48,7 +48,7 @@ def check_output(path: Path, source: Path | None) -> None:
 @contextmanager
 def row_writer(path: Path | None, columns: list[str]) -> Iterator[Callable[[Row], object]]:
     if path is None:
-        yield lambda row: sys.stdout.write(_line(row).encode(errors="backslashreplace").decode())
+        yield lambda row: sys.stdout.write(_line(row))
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with (

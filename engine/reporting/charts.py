@@ -16,7 +16,7 @@ _TITLES = {
     "tokens_per_s": "Tokens a second",
     "lr": "Learning rate",
 }
-_ACROSS, _UP = (58, 408), (164, 12)
+_ACROSS, _UP = (72, 408), (164, 12)
 _MOST_POINTS = 500
 
 

@@ -24,8 +24,6 @@ else:  # Kernels stay plain functions that nothing calls.
         return function
 
 
-__all__ = ["HAS_TRITON", "cdiv", "define", "form_for", "jit", "launch", "power_of_two", "tl"]
-
 _LIBRARY = torch.library.Library("sentiwsp", "DEF")
 
 
@@ -62,6 +60,28 @@ def define(
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sentiwsp::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.sentiwsp, name).default
+
+
+def differentiable(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> Any:
+    """Registers the op's gradient, and returns what to call it through.
+
+    The registered wrapper reads the schema on every call, which takes longer than a small op does.
+    Eager calls go through a plain `autograd.Function` with the same two halves.
+    """
+    torch.library.register_autograd(op, backward, setup_context=save)
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        save(ctx, args, output := op(*args))
+        return output
+
+    halves = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    eager: Any = type(op.name().partition("::")[2], (torch.autograd.Function,), halves)
+
+    def call(*args: Any) -> Any:
+        direct = torch.compiler.is_compiling() or not torch.is_grad_enabled()
+        return op(*args) if direct else eager.apply(*args)
+
+    return call
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

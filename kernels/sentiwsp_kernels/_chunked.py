@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._backend import differentiable
+
 
 def chunk_rows(columns: int, device: torch.device, cpu_scores: int) -> int:
     """Rows a chunk: enough for full-speed products, and a multiple of 128."""
@@ -40,7 +42,7 @@ def wants_grads(reduction: str, *tensors: Tensor | None) -> bool:
     return reduction != "none" and tracked and torch.is_grad_enabled()
 
 
-def register_autograd(op: Any) -> None:
+def with_gradient(op: Any) -> Any:
     def setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
@@ -63,4 +65,4 @@ def register_autograd(op: Any) -> None:
         scaled = [g * scale if need else None for g, need in zip(grads, needed, strict=False)]
         return (*scaled, *[None] * len(ctx.constants))
 
-    torch.library.register_autograd(op, backward, setup_context=setup)
+    return differentiable(op, setup, backward)

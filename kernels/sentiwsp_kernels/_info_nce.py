@@ -254,7 +254,7 @@ def _fake(queries: Tensor, candidates: Tensor, scale: Tensor, *rest: Any) -> tup
     return loss, *_blank_grads(queries, candidates, scale, with_grads)
 
 
-op = define(
+_op = define(
     "info_nce(Tensor queries, Tensor candidates, Tensor scale, Tensor? ids, SymInt first,"
     " bool cosine, Tensor? row_weights, bool summed, bool with_grads)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
@@ -262,4 +262,4 @@ op = define(
     reference=_reference,
     fake=_fake,
 )
-_chunked.register_autograd(op)
+apply = _chunked.with_gradient(_op)

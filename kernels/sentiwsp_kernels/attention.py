@@ -14,7 +14,7 @@ from torch import Tensor
 from . import _attention_reference as reference
 from . import _attention_triton as triton
 from ._arguments import INTEGERS, check, check_rows
-from ._backend import define, form_for, without_autocast
+from ._backend import define, differentiable, form_for, without_autocast
 from .dropout import row_keys
 
 MAX_HEAD_DIM = 256
@@ -62,7 +62,7 @@ def _differentiate(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, .
     return _backward(*ctx.saved_tensors, upstream, ctx.site, ctx.p), None, None, None, None
 
 
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+_apply = differentiable(_forward, _save, _differentiate)
 
 
 class _KeepProbabilities(torch.autograd.Function):
@@ -106,4 +106,4 @@ def varlen_attention(
     traced = torch.compiler.is_compiling() or qkv.is_meta
     if qkv.requires_grad and not traced and form_for(device) == "reference":
         return _KeepProbabilities.apply(*arguments)
-    return _forward(*arguments)[0]
+    return _apply(*arguments)[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._arguments import INTEGERS, check, check_choice, check_reduction, check_rows, product_dtype
 from ._chunked import wants_grads
-from ._info_nce import op
+from ._info_nce import apply
 
 
 class _GatherRows(torch.autograd.Function):
@@ -95,7 +95,7 @@ def info_nce(
             ids = None if ids is None else _GatherRows.apply(ids)
         with_grads = wants_grads(reduction, anchors, candidates, scale)
         options = similarity == "cosine", None, reduction != "none", with_grads
-        return op(anchors, candidates, scale, ids, first, *options)[0]
+        return apply(anchors, candidates, scale, ids, first, *options)[0]
 
     loss = contrast(queries, pool, pool_ids)
     if symmetric:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import check, check_rows
-from ._backend import cdiv, define, jit, launch, tl
+from ._backend import cdiv, define, differentiable, form_for, jit, launch, tl
 
 _ROWS, _COLUMNS = 16, 128
 
@@ -88,13 +88,13 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-torch.library.register_autograd(
-    _forward, lambda ctx, upstream: _backward(*ctx.saved_tensors, upstream), setup_context=_save
-)
+_apply = differentiable(_forward, _save, lambda ctx, grad: _backward(*ctx.saved_tensors, grad))
 
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     """`gelu(x + bias)` for `x` `[..., H]` and `bias` `[H]`, in the dtype of `x`."""
     width = check_rows("x", x)
     check("bias", bias, (width,), x.device)
-    return _forward(x.reshape(-1, width), bias).view(x.shape)
+    if x.requires_grad and x.dtype != torch.float16 and form_for(x.device) == "reference":
+        return _forward_reference(x, bias)  # Autograd keeps the sum, which the op would redo.
+    return _apply(x.reshape(-1, width), bias).view(x.shape)

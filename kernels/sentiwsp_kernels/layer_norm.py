@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import check, check_rows
-from ._backend import cdiv, define, jit, launch, reducing_programs, row_tile, tl
+from ._backend import cdiv, define, differentiable, jit, launch, reducing_programs, row_tile, tl
 from .dropout import column_keys, hash_column, keep_mask, row_keys, threshold
 from .gelu import column_sums
 
@@ -196,7 +196,7 @@ def _differentiate(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, 
     return dx, d_residual, d_x_bias if ctx.has_x_bias else None, d_weight, d_bias, *[None] * 4
 
 
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+_apply = differentiable(_forward, _save, _differentiate)
 
 
 def dropout_add_layer_norm(
@@ -225,4 +225,4 @@ def dropout_add_layer_norm(
     keys = row_keys(dropout, keys, site, x.shape[:-1], device)
     dtype = torch.promote_types(x.dtype, residual.dtype)
     rows = x.reshape(-1, width).to(dtype), residual.reshape(-1, width).to(dtype)
-    return _forward(*rows, x_bias, weight, bias, keys, site, dropout, eps)[0].view(x.shape)
+    return _apply(*rows, x_bias, weight, bias, keys, site, dropout, eps)[0].view(x.shape)

@@ -216,7 +216,7 @@ _op = define(
     reference=_reference,
     fake=_fake,
 )
-_chunked.register_autograd(_op)
+_apply = _chunked.with_gradient(_op)
 
 
 def mlm_loss_and_sample(
@@ -247,7 +247,7 @@ def mlm_loss_and_sample(
         uniform = torch.rand(shape, dtype=torch.float32, device=device)
     check("uniform", uniform, shape, device, (torch.float32,))
     dtype = product_dtype(hidden, weight)
-    loss, samples, *_ = _op(
+    loss, samples, *_ = _apply(
         hidden.reshape(-1, width).to(dtype), weight.to(dtype), bias, labels.reshape(-1),
         uniform.reshape(-1), ignore_index, None, reduction != "none",
         _chunked.wants_grads(reduction, hidden, weight, bias),

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import check, check_reduction, check_rows
-from ._backend import cdiv, define, jit, launch, reducing_programs, row_tile, tl
+from ._backend import cdiv, define, differentiable, jit, launch, reducing_programs, row_tile, tl
+from ._chunked import grad_dtype
 
 
 @jit
@@ -102,12 +103,6 @@ def _backward_triton(
     return d_hidden, partial.sum(0)
 
 
-def _fp32_blocks(hidden: Tensor) -> int:
-    """Rows to widen at once: on a CPU, few enough that the fp32 copy stays in cache."""
-    narrow_on_cpu = hidden.is_cpu and hidden.dtype != torch.float32
-    return max(2**19 // hidden.shape[1] if narrow_on_cpu else len(hidden), 1)
-
-
 def _forward_reference(
     hidden: Tensor,
     weight: Tensor,
@@ -116,11 +111,8 @@ def _forward_reference(
     mask: Tensor | None,
     summed: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    w, y = weight[0].float(), replaced.float()
-    logits = torch.cat(
-        [torch.linalg.vecdot(h.float(), w) for h in hidden.split(_fp32_blocks(hidden))]
-    )
-    logits += bias
+    dtype, y = grad_dtype(hidden.dtype), replaced.float()
+    logits = F.linear(hidden.to(dtype), weight.to(dtype))[:, 0].float().add_(bias)
     losses = F.binary_cross_entropy_with_logits(logits, y, reduction="none")
     slopes = logits.sigmoid().sub_(y)
     if mask is not None:
@@ -131,13 +123,10 @@ def _forward_reference(
 def _backward_reference(
     hidden: Tensor, weight: Tensor, slopes: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor]:
-    dz, w, rows = slopes * upstream, weight.float(), _fp32_blocks(hidden)
-    d_hidden, d_head = torch.empty_like(hidden), dz.new_zeros(hidden.shape[1] + 1)
-    for h, d, out in zip(hidden.split(rows), dz.split(rows), d_hidden.split(rows), strict=True):
-        torch.mul(d[:, None], w, out=out)
-        d_head[:-1] += d @ h.float()
-    d_head[-1] = dz.sum()
-    return d_hidden, d_head
+    dtype, dz = grad_dtype(hidden.dtype), slopes * upstream
+    column = dz.to(dtype)[:, None]
+    d_head = torch.cat([(column.T @ hidden.to(dtype))[0].float(), dz.sum()[None]])
+    return (column @ weight.to(dtype)).to(hidden.dtype), d_head
 
 
 def _forward_fake(hidden: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -174,7 +163,7 @@ def _differentiate(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, 
     return d_hidden, d_head[None, :-1], d_head[-1:], None, None, None
 
 
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+_apply = differentiable(_forward, _save, _differentiate)
 
 
 @overload
@@ -212,7 +201,7 @@ def rtd_loss(
         check("mask", mask, shape, device, (torch.bool,))
         mask = mask.reshape(-1)
     rows = hidden.reshape(-1, width)
-    loss, logits, _ = _forward(rows, weight, bias, replaced.reshape(-1), mask, reduction != "none")
+    loss, logits, _ = _apply(rows, weight, bias, replaced.reshape(-1), mask, reduction != "none")
     if reduction == "none":
         loss = loss.view(shape)
     elif reduction == "mean":

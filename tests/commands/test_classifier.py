@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 
 import numpy as np
@@ -155,6 +156,13 @@ def test_standard_input(trained):
         "--model",
         trained / "model",
         input="the film is good\n\nthe plot is bad\n",
+    )
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert (
+        "café"
+        in python(
+            "-m", "engine.predict", "--model", trained / "model", "café", env=ascii_only
+        ).stdout
     )
     assert [json.loads(line)["label"] for line in done.stdout.splitlines()] == ["good", None, "bad"]
 

@@ -153,6 +153,26 @@ def test_labels_are_merged_and_rows_are_counted(tmp_path):
         load_splits(Settings(train=train, test=test), Reading())
 
 
+def test_numbers_as_labels_however_a_spreadsheet_wrote_them(tmp_path):
+    labels = [
+        "1",
+        "1.0",
+        "1.000000000000000000e+00",
+        "１",
+        "10",
+        "+10",
+        "-1",
+        "NaN",
+        "#DIV/0!",
+        "#N/A",
+    ]
+    rows = [("text", "stars"), *((f"t{n}", label) for n, label in enumerate(labels)), ("Total", 23)]
+    (train := tmp_path / "train.csv").write_bytes(delimited(rows).encode())
+    splits = load_splits(Settings(train=train), Reading())
+    assert splits.labels == ["-1", "1", "10"]
+    assert splits.left_out == {"no label": 3, "a spreadsheet's total": 1}
+
+
 def test_semeval_and_bert_pt_keep_a_sentence_on_one_side(tmp_path):
     terms = [
         (f"sentence {n}", t, p)
