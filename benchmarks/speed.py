@@ -20,7 +20,8 @@ from .workload import Workload
 
 def run(names: list[str], options: Namespace, note: Callable[[str], None]) -> dict[str, Any]:
     backend, cases = Backend.choose(options.device), []
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    # Contenders are forked after their imports, and a look for a GPU there must not start CUDA.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         load = Workload(options, backend.on_gpu, Path(folder))
         planned = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -144,6 +145,7 @@ def train(runs: list[Settings], say: Say = tracking.say) -> dict[str, Any]:
     say, first_model = say if ranks.writes else quiet, runs[0].model
     for number, settings in enumerate(runs):
         if number:
+            gc.collect()  # The last phase's graphs refer to it in a cycle, and hold its memory.
             settings.overwrite = False  # The first phase has cleared every folder.
             if settings.model == first_model:
                 settings.model, settings.from_scratch = (

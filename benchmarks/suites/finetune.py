@@ -38,7 +38,11 @@ def _case(load: Workload, preset: str, length: str, size: int, name: str) -> Cas
     grouped = [batch(pool[each]) for each in stock.like_lengths(lengths[pool], size, steps)]
     contenders: dict[str, Build] = {
         ENGINE: partial(ours.trainer, flags, steps, "encoder.embeddings.norm.weight"),
-        **stock.tuned(make, stock.Data(checked, list(map(batch, rows[:steps]))), load.compiles),
+        **stock.tuned(
+            make,
+            stock.Data(checked, list(map(batch, rows[:steps]))),
+            load.compiles(length == LENGTHS[0]),
+        ),
         "length-grouped stock": partial(stock.trainer, make, stock.Data(checked, grouped)),
     }
     timed = lengths[pool[: size * steps]]
@@ -47,7 +51,7 @@ def _case(load: Workload, preset: str, length: str, size: int, name: str) -> Cas
 
 
 def plan(load: Workload) -> Plan:
-    for preset in load.presets:
-        for length in LENGTHS if preset == load.presets[0] else LENGTHS[:1]:
-            size = 32 if load.on_gpu or length == LENGTHS[0] else 4 if load.options.quick else 8
-            yield f"{preset}, {length}, batch {size}", partial(_case, load, preset, length, size)
+    preset = load.presets[0]
+    for length in LENGTHS:
+        size = 32 if load.on_gpu or length == LENGTHS[0] else 4 if load.options.quick else 8
+        yield f"{preset}, {length}, batch {size}", partial(_case, load, preset, length, size)

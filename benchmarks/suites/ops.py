@@ -114,7 +114,7 @@ def _case(load: Workload, op: str, rows: int, width: int, name: str) -> Case:
     runner, eager = partial(_runner, op, rows, width), getattr(plain, op, plain.padded_attention)
     contenders: dict[str, Build] = {ENGINE: partial(runner, None, False)}
     contenders["eager"] = partial(runner, eager, False)
-    if load.compiles:
+    if load.compiles(rows < 32_768):
         contenders["torch.compile"] = partial(runner, eager, True)
     contenders |= {peer: partial(runner, call, False) for peer, call in _PEERS.get(op, {}).items()}
     others = {"mlm_loss_and_sample": _VOCABULARY, "info_nce": rows}.get(op, 0)

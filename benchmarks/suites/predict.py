@@ -97,9 +97,7 @@ def _case(load: Workload, preset: str, length: str, count: int, name: str) -> Ca
 
 
 def plan(load: Workload) -> Plan:
-    for preset in load.presets:
-        count = 2048 if load.on_gpu else 128 if load.options.quick or preset != "small" else 256
-        sizes = [(LENGTHS[0], count), (LENGTHS[1], count // 8), (LENGTHS[0], 1)]
-        for length, count in sizes if preset == load.presets[0] else sizes[:1]:
-            texts = f"{count:,} {length}" if count > 1 else "one short text"
-            yield f"{preset}, {texts}", partial(_case, load, preset, length, count)
+    preset, many = load.presets[0], 2048 if load.on_gpu else 128 if load.options.quick else 256
+    for length, count in ((LENGTHS[0], many), (LENGTHS[1], many // 8), (LENGTHS[0], 1)):
+        texts = f"{count:,} {length}" if count > 1 else "one short text"
+        yield f"{preset}, {texts}", partial(_case, load, preset, length, count)

@@ -27,7 +27,9 @@ def _case(load: Workload, preset: str, size: int, hard: bool, name: str) -> Case
     timed = Ragged.join([sequences for sequences, _ in drawn[:-1]])
     engine = partial(ours.trainer, [*flags, f"--model={folder}"], steps, "embeddings.norm.weight")
     others = stock.tuned(
-        partial(stock.Sentence, folder), stock.Data(checked, batches), load.compiles
+        partial(stock.Sentence, folder),
+        stock.Data(checked, batches),
+        load.compiles(preset == load.presets[0] and not hard),
     )
     flops = forward_flops(Shape.of(name, read_config(str(folder))), timed.lengths, len(timed))
     return Case(name, "tokens", {ENGINE: engine, **others}, 3 * flops / timed.tokens, 1e-2)

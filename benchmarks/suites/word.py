@@ -42,8 +42,11 @@ def word_case(
     timed, make = Ragged.join(batches[:steps]), partial(stock.Word, folder)
     data = stock.Data(checked, [stock.pad(batch) for batch in batches[:steps]])
     engine = partial(ours.trainer, [*flags, f"--model={folder / 'model'}"], steps, WATCHED)
-    contenders: dict[str, Build] = {ENGINE: engine, **stock.tuned(make, data, load.compiles)}
-    if "--pack" not in text and size > 1 and not load.on_gpu:
+    contenders: dict[str, Build] = {
+        ENGINE: engine,
+        **stock.tuned(make, data, load.compiles(every and preset == load.presets[0])),
+    }
+    if every and not (load.on_gpu or load.options.quick):
         contenders[DEFAULT_ALLOCATOR] = contenders["tuned stock"]
     if every:
         pool = Ragged.join(batches)

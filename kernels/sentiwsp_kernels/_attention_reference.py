@@ -12,7 +12,7 @@ from torch import Tensor
 from ._backend import cdiv, power_of_two
 from .dropout import column_keys, keep_mask
 
-_GROUP_COST = 40_000  # What one more group's calls cost, in scores.
+_GROUP_COST = 20_000  # What one more group's calls cost, in scores.
 _ROW_COST = 32  # What moving one padded row costs, in scores.
 _MAX_SCORES = 2**21  # In one group, so that its passes stay in cache.
 _SHORT = 96  # Up to here fp32 products are as fast as bf16 ones, and need no set-up per shape.

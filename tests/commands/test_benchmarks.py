@@ -54,7 +54,6 @@ def test_the_engine_and_its_first_baseline_agree(name, tmp_path):
 
 
 def test_results_go_to_json_with_the_machine(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("benchmarks.machine.matrix_rate", lambda *_: 1e11)
     main(["ladder", "--quick", "--preset=tiny", "--device=cpu", f"--json={tmp_path}/a.json"])
     stored = json.loads((tmp_path / "a.json").read_text())
