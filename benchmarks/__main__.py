@@ -24,15 +24,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         "format": 1,
         "machine": machine.describe(Backend.choose(options.device)),
     }
+
+    def keep(found: dict[str, Any]) -> None:
+        results.update(found)
+        if options.json:
+            write_json(options.json, results)
+
     if "quality" in options.names:
-        results["quality"] = quality.run(options)
+        keep({"quality": quality.run(options)})
         print(tables.markdown(quality.rows(results["quality"])))
     if names := [name for name in dict.fromkeys(options.names or SPEED) if name in SPEED]:
-        results |= speed.run(names, options, note)
+        for so_far in speed.run(names, options, note):
+            keep(so_far)
         print(tables.heading(results))
         print(tables.markdown(tables.speed_rows(results["cases"], results["matrix_rate"])))
-    if options.json:
-        write_json(options.json, results)
     for case in results.get("cases", ()):
         if reason := case["results"].get(tables.ENGINE, {}).get("failed"):
             raise UserError(f"The engine failed in {case['benchmark']}: {case['name']}: {reason}")

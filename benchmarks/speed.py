@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,10 @@ from .measure import measure
 from .workload import Workload
 
 
-def run(names: list[str], options: Namespace, note: Callable[[str], None]) -> dict[str, Any]:
+def run(
+    names: list[str], options: Namespace, note: Callable[[str], None]
+) -> Iterator[dict[str, Any]]:
+    """The results so far, after each case."""
     backend, cases = Backend.choose(options.device), []
     # Contenders are forked after their imports, and a look for a GPU there must not start CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -33,10 +36,11 @@ def run(names: list[str], options: Namespace, note: Callable[[str], None]) -> di
         if not chosen:
             known = "; ".join(name for _, name, _ in planned)
             raise UserError(f'No case has "{options.case}" in its name. There are: {known}.')
+        rate = machine.matrix_rate(backend, options.device)
         for number, (benchmark, name, make) in enumerate(chosen, 1):
             note(f"[{number}/{len(chosen)}] {benchmark}: {name}")
             case = make(name)
             results = measure(case, options.device, 5 if backend.on_gpu else 3)
             facts = {"benchmark": benchmark, "name": name, "unit": case.unit}
             cases.append(facts | {"flops": float(case.flops), "results": results})
-    return {"matrix_rate": machine.matrix_rate(backend, options.device), "cases": cases}
+            yield {"matrix_rate": rate, "cases": cases}
