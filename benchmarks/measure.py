@@ -93,6 +93,8 @@ def _serve(pipe: Connection, name: str, build: Build, device: str) -> None:
             pipe.send((runner.units / taken, taken))
         peak = backend.peak_memory() - (0 if backend.on_gpu else before + _own_memory()[1])
         pipe.send((max(peak, 0), runner.remark()))
+    except EOFError:  # It was dropped.
+        pass
     except Exception as error:
         full = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)
         pipe.send("out of memory" if full else first_line(error))
@@ -124,6 +126,8 @@ class _Contender:
         return answer
 
     def close(self) -> None:
+        self._pipe.close()
+        self._process.join(2)
         self._process.kill()
         self._process.join()
 

@@ -23,7 +23,11 @@ class _Shadow(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:
-        ctx.weight.grad.add_(grad)
+        # A CPU widens all of `grad` before it adds, so it gets pieces that stay in cache.
+        size = 2**19 if grad.is_cpu else grad.numel()
+        totals = ctx.weight.grad.view(-1).split(size)
+        for total, piece in zip(totals, grad.reshape(-1).split(size), strict=True):
+            total.add_(piece)
 
 
 def as_dtype(weight: Any, dtype: torch.dtype) -> Tensor:
