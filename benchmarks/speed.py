@@ -40,7 +40,7 @@ def run(
         for number, (benchmark, name, make) in enumerate(chosen, 1):
             note(f"[{number}/{len(chosen)}] {benchmark}: {name}")
             case = make(name)
-            results = measure(case, options.device, 5 if backend.on_gpu else 3)
+            results = measure(case, options.device, 5 if backend.on_gpu else 3 - options.quick)
             facts = {"benchmark": benchmark, "name": name, "unit": case.unit}
             cases.append(facts | {"flops": float(case.flops), "results": results})
             yield {"matrix_rate": rate, "cases": cases}

@@ -78,7 +78,9 @@ def plan(load: Workload) -> Plan:
                 f"{preset}, {corpus}, batch {size}",
                 partial(case, text, size, steps, text is first_text),
             )
-        for length in (128, 512) if preset == load.presets[0] else (128,):
+        for length in (
+            (128, 512) if preset == load.presets[0] and not load.options.quick else (128,)
+        ):
             blocks = int(np.clip(size * (128 if load.on_gpu else 64) // length, 1, size))
             text = [*first_text, "--pack", f"--max-length={length}"]
             yield (

@@ -141,7 +141,7 @@ def _backward_kernel(
         _store(target + WIDTH, mine, length, dk * scale, 3 * WIDTH, DIM, PADDED)
         _store(target + 2 * WIDTH, mine, length, dv * gain, 3 * WIDTH, DIM, PADDED)
 
-        # As queries. Tiles here are [queries, keys].
+        # As queries. Tiles here are [queries, keys]. Triton 3.6 lets no name change its shape.
         q = _load(source, mine, attended, 3 * WIDTH, DIM, PADDED)
         g = _load(upstream, mine, attended, WIDTH, DIM, PADDED)
         o = _load(out, mine, attended, WIDTH, DIM, PADDED)
@@ -150,16 +150,21 @@ def _backward_kernel(
         dq = tl.zeros((BLOCK, PADDED), tl.float32)
         for other in range(0, attended, STEP):
             columns = other + tl.arange(0, STEP)
-            k = _load(source + WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
-            v = _load(source + 2 * WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
-            s = tl.dot(q, tl.trans(k), input_precision="tf32x3") * to_log2
+            their_k = _load(source + WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
+            their_v = _load(source + 2 * WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
+            s = tl.dot(q, tl.trans(their_k), input_precision="tf32x3") * to_log2
             p = tl.exp2(tl.where((columns < length)[None, :], s, -1e30) - log_sum[:, None])
-            dp = tl.dot(g, tl.trans(v), input_precision="tf32x3") * gain
+            dp = tl.dot(g, tl.trans(their_v), input_precision="tf32x3") * gain
             if keys is not None:
                 row_key = tl.load(keys + start + mine, mine < length, 0) | 1
                 keep = row_key[:, None] * hash_column(site, columns * HEADS + head)[None, :] >= cut
                 dp = tl.where(keep, dp, 0.0)
-            dq = tl.dot((p * (dp - expected[:, None])).to(k.dtype), k, dq, input_precision="tf32x3")
+            dq = tl.dot(
+                (p * (dp - expected[:, None])).to(their_k.dtype),
+                their_k,
+                dq,
+                input_precision="tf32x3",
+            )
         _store(target, mine, length, dq * scale, 3 * WIDTH, DIM, PADDED)
 
 
