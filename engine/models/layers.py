@@ -87,11 +87,11 @@ def initialise(module: nn.Module, seed: int) -> None:
 
 
 def cast_shadows(model: nn.Module, dtype: torch.dtype) -> None:
-    """Gives a model that no optimizer looks after its shadows, or brings them up to date."""
-    for part in model.modules():
-        if isinstance(part, Dense) and dtype != torch.float32:
-            weight: Any = part.weight
+    """Brings every shadow up to date, and gives one to each `Dense` that no optimizer has."""
+    for part in model.modules() if dtype != torch.float32 else ():
+        weights: dict[str, Any] = dict(part.named_parameters(recurse=False))
+        for name, weight in weights.items():
             if hasattr(weight, "shadow"):
                 weight.shadow.copy_(weight.detach())
-            else:
+            elif isinstance(part, Dense) and name == "weight":
                 weight.shadow = weight.detach().to(dtype)

@@ -92,6 +92,17 @@ def test_dropout_is_on_in_every_step_and_differs(flags):
     )
 
 
+@pytest.mark.parametrize("phase", ["finetune", "bilstm"])
+def test_the_best_epoch_is_scored_with_its_own_bf16_copies(phase, flags):
+    loop = loop_of(f"{flags[phase]} --precision bf16")
+    loop.phase.steps = 99
+    for step in range(6):  # The first epoch is the best so far, and one more step follows it.
+        loop.step(step)
+    loop.phase.finish()
+    copies = [(w.shadow, w) for w in loop.phase.model.parameters() if hasattr(w, "shadow")]
+    assert copies and all(torch.equal(shadow, weight.bfloat16()) for shadow, weight in copies)
+
+
 def test_head_steps_keep_detection_out_of_the_encoder(flags):
     loop = loop_of(f"{flags['word']} --head-steps 1")
     for step in (0, 1):
