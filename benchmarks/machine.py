@@ -6,12 +6,12 @@ import platform
 import re
 from datetime import date
 from functools import partial
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from engine.doctor import installed_versions
 from engine.runtime.backend import Backend
 from sentiwsp_kernels import form_for
 
@@ -36,7 +36,7 @@ def describe(backend: Backend) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text() if info.is_file() else "")
     hardware = f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
-    installed = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+    installed = installed_versions()
     return {
         "date": date.today().isoformat(),
         "hardware": torch.cuda.get_device_name(backend.device) if backend.on_gpu else hardware,

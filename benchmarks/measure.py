@@ -1,8 +1,8 @@
 """Times the contenders of a case in turn, after checking that they compute the same thing.
 
 Each one lives in a process of its own, so its peak memory is its own and its failure is only a line
-in the table. Baselines get the allocator settings that `engine.train` makes, which speed them up
-too, except for the one that is named for going without.
+in the table. Baselines get the allocator settings that `engine.train` makes, except for
+the one that is named for going without.
 """
 
 from __future__ import annotations

@@ -113,7 +113,7 @@ class Data:
 
 
 def _compile(model: nn.Module, backend: Backend) -> None:
-    """Whole encoders on a GPU. A CPU gains as much from one layer's code, used for each."""
+    """Whole encoders on a GPU. On a CPU, one layer's code serves each, and builds far sooner."""
     kind = "ElectraModel" if backend.on_gpu else "ElectraLayer"
     for part in model.modules():
         if type(part).__name__ == kind:

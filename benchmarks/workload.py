@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from engine.arguments import parse
 from engine.data.files import Reading
 from engine.data.labelled import Example, load_splits
+from engine.models.folders import read_config
 from engine.models.shape import Shape
 from engine.runtime.backend import Backend
 from engine.settings import Settings
-from engine.training import build_phase, quiet
+from engine.training import quiet
 
 from .measure import Case
+from .ours import phase_of
 
 Plan = Iterator[tuple[str, Callable[[str], Case]]]  # Names, and how to make the case of that name.
 LENGTHS = ("short texts", "IMDB-length texts")
@@ -56,6 +57,9 @@ class Workload:
             on_host(["--phase=word", f"--preset={preset}", "--from-scratch"]).export(folder)
         return folder
 
+    def shape(self, preset: str, part: str = "model") -> Shape:
+        return Shape.of(part, read_config(str(self.model(preset) / part)))
+
     def batches(self, flags: list[str]) -> Any:
         """A phase that makes the batches of `flags`, which are the same for every model size."""
         return on_host([*flags, f"--model={self.model('tiny') / 'model'}"])
@@ -84,7 +88,7 @@ class Workload:
 
 
 def on_host(flags: list[str]) -> Any:
-    return build_phase(parse(flags)[0], Backend.choose("cpu"))
+    return phase_of(flags, Backend.choose("cpu"))
 
 
 def forward_flops(shape: Shape, lengths: np.ndarray, rows: int) -> float:

@@ -17,6 +17,10 @@ _PACKAGES = (
 )  # fmt: skip
 
 
+def installed_versions() -> dict[str, str]:
+    return {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m engine.doctor",
@@ -28,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     from .mining import Refresher
     from .runtime.backend import Backend
 
-    found = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+    found = installed_versions()
     print(
         f"python {platform.python_version()}",
         *(f"{n} {found[n]}" for n in _PACKAGES if n in found),

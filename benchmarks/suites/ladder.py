@@ -26,7 +26,7 @@ def _first_id(logits: Tensor) -> Tensor:
 
 
 def _rung(engine: Build, unfused: int, backend: Backend) -> Runner:
-    """The engine with no graphs, and with plain PyTorch in place of its last `unfused` ops."""
+    """The engine with no graphs, and with plain PyTorch in place of the first `unfused` ops."""
     swapped: list[Any] = [*_ENCODER, *_LOSSES][:unfused]
     for module, name in swapped:
         setattr(module, name, getattr(plain, name))  # For the life of this contender's process.

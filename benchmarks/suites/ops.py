@@ -54,9 +54,8 @@ def _arguments(op: str, rows: int, width: int, fused: bool, backend: Backend) ->
 
 def _linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
     """Its chunked form is the slower one on a CPU."""
-    call = F.linear_cross_entropy
     options = None if hidden.is_cpu else torch.nn.LinearCrossEntropyOptions()
-    return call(hidden, weight, labels, linear_bias=bias, options=options)
+    return F.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, options=options)
 
 
 def _liger(hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:

@@ -13,8 +13,6 @@ from torch import Tensor
 
 from engine.data.ragged import Ragged
 from engine.mining.search import choose_search
-from engine.models.folders import read_config
-from engine.models.shape import Shape
 from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 
@@ -85,7 +83,7 @@ def _one_refresh(load: Workload, preset: str, sentences: int, name: str) -> Case
         "length-sorted stock, the window's queries": partial(baseline, window, True),
     }
     lengths = np.concatenate([corpus.lengths, window.lengths])
-    flops = forward_flops(Shape.of(name, read_config(str(folder))), lengths, len(lengths))
+    flops = forward_flops(load.shape(preset), lengths, len(lengths))
     return Case(name, "sentences", contenders, flops / len(corpus))
 
 

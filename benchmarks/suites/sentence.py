@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import partial
 
 from engine.data.ragged import Ragged
-from engine.models.folders import read_config
-from engine.models.shape import Shape
 
 from .. import ours, stock
 from ..measure import ENGINE, Case
@@ -31,7 +29,7 @@ def _case(load: Workload, preset: str, size: int, hard: bool, name: str) -> Case
         stock.Data(checked, batches),
         load.compiles(preset == load.presets[0] and not hard),
     )
-    flops = forward_flops(Shape.of(name, read_config(str(folder))), timed.lengths, len(timed))
+    flops = forward_flops(load.shape(preset), timed.lengths, len(timed))
     return Case(name, "tokens", {ENGINE: engine, **others}, 3 * flops / timed.tokens, 1e-2)
 
 

@@ -7,8 +7,6 @@ from functools import partial
 import numpy as np
 
 from engine.data.ragged import Ragged
-from engine.models.folders import read_config
-from engine.models.shape import Shape
 
 from .. import ours, stock
 from ..measure import DEFAULT_ALLOCATOR, ENGINE, Build, Case
@@ -18,10 +16,7 @@ WATCHED = "discriminator.embeddings.norm.weight"
 
 
 def _flops(load: Workload, preset: str, sentences: Ragged) -> float:
-    generator, discriminator = (
-        Shape.of(name, read_config(str(load.model(preset) / name)))
-        for name in ("generator", "model")
-    )
+    generator, discriminator = load.shape(preset, "generator"), load.shape(preset)
     chosen, lengths = int(sentences.columns["chosen"].sum()), sentences.lengths
     encoders = forward_flops(generator, lengths, chosen)
     encoders += forward_flops(discriminator, lengths, sentences.tokens)
