@@ -1,27 +1,49 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# FAISS's GPU wheel is for x86-64 Linux. On a login node that has no GPU, pass FAISS=gpu.
+FAISS ?= $(shell [ "$$(uname -sm)" = "Linux x86_64" ] && nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 
-.PHONY: train test lint setup
+.PHONY: train test lint pins setup gpu-check
 
 train: setup
 	$(BIN)/python -m engine.train --phase word $(ARGS)
 
-test: .venv/dev-ready
+test: setup .venv/dev-ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-lint: .venv/dev-ready
+lint: setup .venv/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-setup: .venv/ready
+# A CPU build of torch asks for no Triton and no CUDA libraries, which hides conflicts with them.
+# This resolves the pins and the extras against PyPI's build, as a GPU machine would.
+pins: .venv/dev-ready
+	for python in 3.11 3.12 3.13; do for faiss in cpu gpu; do \
+	  $(BIN)/uv pip compile -q --system-certs --python-platform x86_64-manylinux_2_28 \
+	    --python-version $$python --extra $$faiss pyproject.toml requirements.txt \
+	    requirements-$$faiss.txt requirements-dev.txt >/dev/null || exit; \
+	done; done
+
+# This installs nothing, so it needs no network. Without a .venv it takes the machine's packages.
+gpu-check:
+	$(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
+
+setup: .venv/faiss-$(FAISS)
 
 # torch goes first, so that no other package's range picks a different build of it.
-.venv/ready: requirements.txt pyproject.toml setup.py $(wildcard csrc/*)
+.venv/ready: requirements.txt pyproject.toml setup.py $(wildcard csrc/*.*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $(shell grep '^torch==' requirements.txt)
 	$(BIN)/pip install -q -r requirements.txt
 	$(BIN)/pip install -q --no-deps -e .
+	touch $@
+
+# The two FAISS wheels share their files, so the one that is there goes first.
+.venv/faiss-%: requirements-%.txt .venv/ready
+	rm -f .venv/faiss-*
+	$(BIN)/pip uninstall -qqy faiss-cpu faiss-gpu
+	$(BIN)/pip install -q -r requirements.txt -r $<
 	touch $@
 
 .venv/dev-ready: requirements-dev.txt .venv/ready
