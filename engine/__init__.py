@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from os import PathLike, fspath
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .inference import Model
+
+# A checkout keeps the ops in a folder of their own. This lets it run without being installed.
+_OPS = Path(__file__).parents[1] / "kernels"
+if (_OPS / "sentiwsp_kernels").is_dir():
+    sys.path.append(str(_OPS))
 
 
 def load(folder: str | PathLike[str], *, device: str = "auto", precision: str = "auto") -> Model:

@@ -4,21 +4,79 @@ from __future__ import annotations
 
 import argparse
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import distributions
+from typing import TYPE_CHECKING
 
-from .arguments import RUNNING, add_flags, given_settings
+from .arguments import RUNNING, add_flags, given_settings, parse
 from .errors import UserError, first_line, run_command
 from .settings import Settings
+
+if TYPE_CHECKING:
+    from .runtime.backend import Backend
 
 _PACKAGES = (
     "sentiwsp", "torch", "triton", "transformers", "tokenizers", "datasets", "nltk",
     "faiss-cpu", "faiss-gpu", "faiss-gpu-cuvs", "apex", "tensorboard", "wandb",
 )  # fmt: skip
+_STEPS = {
+    "word step": "--phase=word --from-scratch",
+    "sentence step": "--phase=sentence --from-scratch --steps=0",
+    "fine-tuning step": "--phase=finetune --from-scratch",
+    "Bi-LSTM step": "--phase=finetune --model=bilstm-attention",
+}
 
 
 def installed_versions() -> dict[str, str]:
     return {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+
+
+def _within(error: Callable[[], float], allowed: float) -> str:
+    found = error()
+    detail = f"error {found:.1e}, allowed {allowed:.0e}"
+    if not found <= allowed:
+        raise UserError(detail)
+    return detail
+
+
+def _whole_step(flags: str, backend: Backend) -> str:
+    """The check that a run starts with, on a tiny model and the bundled sample."""
+    from .checks.compare import Skipped
+    from .checks.step import check_run, is_plain
+    from .runtime.loop import Loop
+    from .training import build_phase
+
+    if is_plain(backend):
+        raise Skipped("steps take the plain path already")
+    (settings,) = parse([*flags.split(), "--batch-size=4", "--max-length=16"])
+    return check_run(Loop(build_phase(settings, backend)))
+
+
+def _checks(backend: Backend, steps: dict[str, str]) -> dict[str, Callable[[], str]]:
+    """Each check returns what it found, and raises if that is wrong."""
+    from .checks import mining, ops
+    from .checks.compare import op_tolerance
+
+    device = backend.device
+    of_ops = {name: partial(ops.op_error, name, backend) for name in ops.OPS} | {
+        "sampler": partial(ops.sampler_error, backend),
+        "embedding gradient": partial(ops.embedding_error, backend),
+        "AdamW update": partial(ops.update_error, backend),
+    }
+    of_mining = {
+        "extension" if backend.on_gpu else "extension, on the host": partial(
+            mining.extension_error, device
+        ),
+        "exact search": partial(mining.search_error, "torch", None, device),
+        "FAISS search": partial(mining.search_error, "faiss", None, device),
+        "FAISS index": partial(mining.search_error, "faiss", "IVF4,Flat", device),
+    }
+    return {
+        **{name: partial(_within, e, op_tolerance(backend.dtype)) for name, e in of_ops.items()},
+        **{name: partial(_within, e, mining.TOLERANCE) for name, e in of_mining.items()},
+        **{name: partial(_whole_step, flags, backend) for name, flags in steps.items()},
+    }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,9 +84,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         "python -m engine.doctor",
         description="Say which path each part will take here, and check it against plain PyTorch.",
     )
-    add_flags(parser, RUNNING)
-    settings = Settings(**given_settings(parser.parse_args(argv)))
-    from .checks import Skipped, checks
+    add_flags(parser, (*RUNNING, "no_cuda_graphs"))
+    parser.add_argument(
+        "--no-steps", action="store_true", help="leave out the whole training steps"
+    )
+    arguments = parser.parse_args(argv)
+    settings = Settings(**given_settings(arguments))
+    from .checks.compare import Skipped
     from .mining import Refresher
     from .runtime.backend import Backend
 
@@ -43,10 +105,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(backend.describe())
     print(Refresher(8, 8, device=backend.device).describe())
     failed = []
-    for name, (check, tolerance) in checks(backend).items():
+    for name, check in _checks(backend, {} if arguments.no_steps else _STEPS).items():
         try:
-            error = check()
-            passed, detail = error <= tolerance, f"error {error:.1e}, allowed {tolerance:.0e}"
+            passed, detail = True, check()
         except Skipped as reason:
             print(f"skipped  {name}: {reason}")
             continue
@@ -56,8 +117,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         failed += [] if passed else [name]
     if failed:
         raise UserError(
-            f"{', '.join(failed)} did not match. --kernels reference, --no-cuda-graphs and "
-            "--search torch each train without one of these parts."
+            f"{', '.join(failed)} did not match. --kernels reference, --no-cuda-graphs, "
+            "--precision fp32 and --search torch each train without one of these parts."
         )
 
 

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 
 
 class UserError(Exception):
@@ -22,12 +23,28 @@ def run_command(main: Callable[[], object]) -> None:
         sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:  # Some are imported only by the input that needs them.
+        package = (error.name or "").partition(".")[0]
+        if not package or find_spec(package):
+            raise
+        sys.exit(
+            f"error: This needs the module {package}, which is not installed. Run `make setup`, "
+            "or install the packages in requirements.txt."
+        )
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def ran_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator raises a plain RuntimeError, and its CUDA one a class of its own."""
+    said = str(error)
+    return (
+        isinstance(error, MemoryError) or "can't allocate memory" in said or "out of memory" in said
+    )
 
 
 def check_format(what: object, version: object, known: int) -> None:

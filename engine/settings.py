@@ -101,6 +101,7 @@ class Settings:
     micro_batch_size: int | None = _setting(None, int, "sequences in one pass on one device; saves memory", low=1, free=True)
     activation_checkpointing: bool = _switch("recompute each layer in the backward pass; saves memory", free=True)
     no_cuda_graphs: bool = _switch("launch every kernel from Python", free=True)
+    self_check: str = _setting("auto", str, "compare one step with plain PyTorch before training; auto does so on a GPU", choices=("auto", "on", "off"), free=True)
     log_every: int | None = _setting(None, int, "steps between log lines (a fiftieth of the run, at most 100)", low=1, free=True)
     save_every: int | None = _setting(None, int, "steps between checkpoints (by the clock: a minute or more)", low=1, free=True)
     report_to: list[str] | None = _setting(None, str, "also log there", choices=("tensorboard", "wandb"), count="+", free=True)

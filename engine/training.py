@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from .checks.step import check_run
 from .data.files import Reading
 from .data.labelled import load_splits
-from .errors import UserError
+from .errors import UserError, ran_out_of_memory
 from .models.pretrained import Pretrained
 from .phases.finetune import FinetunePhase
 from .phases.pairs import Pairs
@@ -42,8 +40,7 @@ def _memory_explained() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        ran_out = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not ran_out and "can't allocate memory" not in str(error):
+        if not ran_out_of_memory(error):
             raise
         raise UserError(
             "The device ran out of memory. Pass --micro-batch-size N or --activation-checkpointing, "
@@ -105,6 +102,9 @@ def _run(
         settings.fill(preset=ranks.on_writer(folder.stored).get("settings", {}).get("preset"))
     phase = build_phase(settings, backend, say, later)
     loop = Loop(phase)
+    # This comes before the folder is touched, so a run that it stops has changed nothing.
+    if settings.self_check == "on" or (settings.self_check == "auto" and backend.on_gpu):
+        say(f"self-check: {check_run(loop)}")
 
     def begin() -> dict[str, Any] | None:
         named = [getattr(settings, name) for name, spec in SPECS.items() if spec.source]
@@ -145,7 +145,6 @@ def train(runs: list[Settings], say: Say = tracking.say) -> dict[str, Any]:
     say, first_model = say if ranks.writes else quiet, runs[0].model
     for number, settings in enumerate(runs):
         if number:
-            gc.collect()  # The last phase's graphs refer to it in a cycle, and hold its memory.
             settings.overwrite = False  # The first phase has cleared every folder.
             if settings.model == first_model:
                 settings.model, settings.from_scratch = (

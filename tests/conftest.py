@@ -54,6 +54,21 @@ def device(form):
     return torch.device("cuda" if CUDA and form == "triton" else "cpu")
 
 
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if CUDA else "recorded"])
+def graphed(request, clean_state):
+    """A bf16 backend that replays graphs: CUDA's on a GPU, and otherwise recorded ones."""
+    from engine.runtime.backend import Backend
+    from engine.settings import Settings
+
+    from .recorded_graphs import GpuShaped, recorded_graphs
+
+    if request.param == "cuda":
+        yield Backend.for_command(Settings(device="cuda", precision="bf16"))
+    else:
+        with recorded_graphs():
+            yield GpuShaped(torch.device("cpu"), torch.bfloat16, graphs=True)
+
+
 @pytest.fixture
 def real_data():
     folder = os.environ.get("SENTIWSP_TEST_DATA")

@@ -34,11 +34,12 @@ def loop_of(flags, backend=None):
     return Loop(build_phase(settings, backend or Backend.for_command(settings)))
 
 
-def gradients(loop, step=0):
+def gradients(loop, step=0, comparable=False):
     """The loss and the flat gradient of one step, with no update."""
     loop.optimizer.grads.zero_()
     loop.phase.before(step)
-    return loop.phase.train(loop.phase.batch(step))[0], loop.optimizer.grads.clone()
+    batch = (loop.phase.comparable_batch if comparable else loop.phase.batch)(step)
+    return loop.phase.train(batch)[0], loop.optimizer.grads.clone()
 
 
 def _command(flags, output, environment, prepare):

@@ -72,7 +72,15 @@ class Ragged:
 
 
 def by_token_budget(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
-    """Rows in batches of about `budget` tokens, with like lengths together."""
+    """Rows in batches of at most `budget` tokens, with like lengths together.
+
+    A row that is longer than the budget is a batch by itself.
+    """
     order = np.argsort(lengths, kind="stable")
-    batch = (lengths[order].cumsum() - 1) // budget
-    return np.split(order, np.flatnonzero(np.diff(batch)) + 1) if len(order) else []
+    before = np.concatenate([[0], lengths[order].cumsum()])  # Tokens before each row.
+    batches, start = [], 0
+    while start < len(order):
+        end = max(int(before.searchsorted(before[start] + budget, "right")) - 1, start + 1)
+        batches.append(order[start:end])
+        start = end
+    return batches

@@ -46,16 +46,18 @@ class Mined:
         }
 
 
-def _check_fits(size: int, width: int, device: torch.device, indexed: bool, reserve: int) -> None:
+def _check_fits(
+    size: int, width: int, device: torch.device, indexed: bool, scratch: int, reserve: int
+) -> None:
     if device.type == "cuda":
         free, each = torch.cuda.mem_get_info(device)[0], 2
     else:
         import psutil
 
         free, each = psutil.virtual_memory().available, 4
-    if (needed := size * width * (each + 4 * indexed)) > free - reserve:
+    if (needed := size * width * (each + 4 * indexed) + scratch) > free - reserve:
         raise UserError(
-            f"The embeddings of {size:,} sentences need {needed / 2**30:,.1f} GiB, and {device} has "
+            f"Searching {size:,} sentences needs {needed / 2**30:,.1f} GiB, and {device} has "
             f"{max(free - reserve, 0) / 2**30:,.1f} GiB to spare. Lower --max-sentences."
         )
 
@@ -92,7 +94,8 @@ class Refresher:
             raise UserError(
                 f"similarity must be cosine or dot, and ids must have {size:,} entries."
             )
-        _check_fits(size, width, device, bool(index), reserve)
+        self._search = choose_search(search, device, size, width, index, nprobe)
+        _check_fits(size, width, device, bool(index), self._search.scratch, reserve)
         seen: dict[object, int] = {}
         # The bank's row for each text, and the first text of each row.
         self._place = (
@@ -117,7 +120,6 @@ class Refresher:
         self._rank, self._ranks = (
             (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         )
-        self._search = choose_search(search, device, size, width, index, nprobe)
         self._form, self._form_name = choose_form(device)
         self._lane = StreamLane(device, self._form) if device.type == "cuda" else Lane()
         dtype = torch.float32 if device.type == "cpu" else torch.float16
@@ -169,7 +171,7 @@ class Refresher:
         self._sums[0] += scores[:, 0].nansum()
         self._sums[1] += scores[:, 1:].masked_fill(drawn < 0, 0).nansum()
         if self._approximate and rows.start == 0:
-            exact = ExactSearch()
+            exact = ExactSearch(self._device)
             exact.build(self._bank)
             truth = exact(queries[:32], self._top_k + 1)
             self._sums[2] += (truth[:, :, None] == found[:32, None]).any(2).float().mean()

@@ -6,6 +6,8 @@ place that it could not fill holds -1.
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,33 +16,58 @@ from torch import Tensor
 
 from ..errors import UserError, first_line
 
-_FAISS_SCRATCH = 2**28  # Bytes on a GPU. FAISS would take up to 1.5 GiB.
 _ADDED_AT_ONCE = 2**16
+_CPU_SCORES, _GPU_SCORES = 2**22, 2**27  # In one tile of the exact search.
+_FAISS_TILE = 2**17  # Vectors in one call to FAISS. Its scratch memory is capped at 1.5 GiB.
+
+
+def faiss_scratch(vectors: int, width: int) -> int:
+    """The bytes that FAISS needs on a GPU to search that many vectors in one call.
+
+    Its `chooseTileSize` ignores how much scratch memory it has. What does not fit comes from
+    `cudaMalloc`, and the `cudaFree` after it waits for every stream, training's too.
+    """
+    queries = 1024 if width <= 32 else 512
+    scores = min(2 * queries * vectors * 4, 2**30)  # One fp32 tile for each of its two streams.
+    return scores + 2**26  # The rest holds the hits.
+
+
+def _best_of_tiles(
+    search: Callable[[Tensor, int], tuple[Tensor, Tensor]], bank: Tensor, tile: int, k: int
+) -> Tensor:
+    """Merges the scores and rows that `search` finds in each `tile` vectors of the bank."""
+    best: list[Tensor] = []
+    found: list[Tensor] = []
+    for start in range(0, len(bank), tile):
+        part = bank[start : start + tile]
+        scores, rows = search(part, min(k, len(part)))
+        merged = torch.cat([*best, scores.masked_fill(rows < 0, -torch.inf)], 1)
+        top = merged.topk(min(k, merged.shape[1]))
+        best, found = [top.values], [torch.cat([*found, rows + start], 1).gather(1, top.indices)]
+    return found[0].masked_fill_(best[0] == -torch.inf, -1)
 
 
 class ExactSearch:
     name = "exact PyTorch"
 
+    def __init__(self, device: torch.device) -> None:
+        self._scores = _CPU_SCORES if device.type == "cpu" else _GPU_SCORES
+        self.scratch = 4 * self._scores  # The bytes that a search needs beside the bank.
+
     def build(self, bank: Tensor) -> None:
         self._bank = bank
 
     def __call__(self, queries: Tensor, k: int) -> Tensor:
-        columns = max((2**22 if queries.is_cpu else 2**27) // len(queries), k)
         # fp16 scores near 1 are 0.0005 apart, and neighbours are often closer than that.
         wide: dict[str, Any] = (
             {} if queries.dtype == torch.float32 else {"out_dtype": torch.float32}
         )
-        best, found = (
-            queries.new_empty(len(queries), 0, dtype=torch.float32),
-            queries.new_empty(len(queries), 0, dtype=torch.int64),
-        )
-        for start in range(0, len(self._bank), columns):
-            scores = torch.mm(queries, self._bank[start : start + columns].T, **wide)
-            top = scores.nan_to_num_(-torch.inf).topk(min(k, scores.shape[1]), sorted=False)
-            best = torch.cat([best, top.values], 1)
-            best, kept = best.topk(min(k, best.shape[1]))
-            found = torch.cat([found, top.indices + start], 1).gather(1, kept)
-        return found.masked_fill_(best == -torch.inf, -1)
+
+        def search(part: Tensor, count: int) -> tuple[Tensor, Tensor]:
+            scores = torch.mm(queries, part.T, **wide)
+            return scores.nan_to_num_(-torch.inf).topk(count, sorted=False)
+
+        return _best_of_tiles(search, self._bank, max(self._scores // len(queries), k), k)
 
 
 class FaissSearch:
@@ -54,21 +81,35 @@ class FaissSearch:
 
         self._faiss, self._device, self._factory, self._nprobe = faiss, device, factory, nprobe
         self.name = f"FAISS on the {'CPU' if device.type == 'cpu' else 'GPU'}, {factory or 'exact'}"
+        self.scratch = 0
         if device.type == "cuda":
+            self.scratch = faiss_scratch(size if factory else min(size, _FAISS_TILE), width)
             self._resources = faiss.StandardGpuResources()
-            self._resources.setTempMemory(_FAISS_SCRATCH)
+            self._resources.setTempMemory(self.scratch)  # FAISS allocates it on first use.
         if factory:
-            try:
-                self._new_index(width)
-            except RuntimeError as error:
-                raise UserError(
-                    f"FAISS can't make --index {factory} here: {first_line(error)[-160:]}"
-                ) from None
-            if size < (needed := max(self._lists, 256 * ("PQ" in factory))):
-                raise UserError(
-                    f"--index {factory} needs {needed:,} sentences to train on, and there are "
-                    f"{size:,}. Choose a smaller index, or leave --index out."
-                )
+            self._check_index(factory, size, width)
+
+    def _check_index(self, factory: str, size: int, width: int) -> None:
+        """An index is first built after the warm-up, which is too late to learn that it can't be."""
+        try:
+            index = self._new_index(width)
+        except RuntimeError as error:
+            raise UserError(
+                f"FAISS can't make --index {factory} here: {first_line(error)[-160:]}"
+            ) from None
+        # FAISS leaves such a wrapper on the CPU, where it can't take a GPU's tensors.
+        on_host = self._device.type == "cuda" and not hasattr(index, "getDevice")
+        if on_host or isinstance(index, self._faiss.IndexIDMap):
+            raise UserError(
+                f"--index {factory} starts with {factory.partition(',')[0]}, which can't be used "
+                f"on {self._device}. Leave that part out, as in IVF4096,PQ16."
+            )
+        bits = [int(found or 8) for found in re.findall(r"PQ\d+(?:x(\d+))?", factory)]
+        if size < (needed := max([self._lists, *(2**each for each in bits)])):
+            raise UserError(
+                f"--index {factory} needs {needed:,} sentences to train on, and there are "
+                f"{size:,}. Choose a smaller index, or leave --index out."
+            )
 
     def _new_index(self, width: int) -> Any:
         faiss = self._faiss
@@ -90,14 +131,20 @@ class FaissSearch:
                 index.add(part.float().nan_to_num())
 
     def __call__(self, queries: Tensor, k: int) -> Tensor:
-        faiss, metric = self._faiss, self._faiss.METRIC_INNER_PRODUCT
         if self._index is not None:
             return self._index.search(queries.float(), k)[1]
-        if queries.is_cpu:
-            return torch.from_numpy(faiss.knn(queries.numpy(), self._bank.numpy(), k, metric)[1])
-        return faiss.knn_gpu(
-            self._resources, queries, self._bank, k, metric=metric, device=self._device.index
-        )[1]
+        faiss, metric = self._faiss, self._faiss.METRIC_INNER_PRODUCT
+
+        def search(part: Tensor, count: int) -> tuple[Tensor, Tensor]:
+            if self._device.type == "cuda":
+                gpu = self._device.index
+                return faiss.knn_gpu(
+                    self._resources, queries, part, count, metric=metric, device=gpu
+                )
+            scores, rows = faiss.knn(queries.numpy(), part.numpy(), count, metric)
+            return torch.from_numpy(scores), torch.from_numpy(rows)
+
+        return _best_of_tiles(search, self._bank, _FAISS_TILE, k)
 
 
 def has_faiss(device: torch.device) -> bool:
@@ -111,15 +158,23 @@ def has_faiss(device: torch.device) -> bool:
 
 
 def choose_search(
-    choice: str, device: torch.device, size: int, width: int, factory: str | None, nprobe: int
+    choice: str,
+    device: torch.device,
+    size: int,
+    width: int,
+    factory: str | None = None,
+    nprobe: int = 1,
 ) -> ExactSearch | FaissSearch:
+    """A search among `size` vectors of `width` values."""
     if choice not in ("auto", "faiss", "torch") or (choice == "torch" and factory):
         raise UserError(f"The search is {choice}. Choose auto, faiss, or (with no index) torch.")
     if choice != "torch" and has_faiss(device):
         return FaissSearch(device, size, width, factory, nprobe)
     if choice == "faiss" or factory:
-        package = "faiss-cpu" if device.type == "cpu" else "faiss-gpu"
-        raise UserError(
-            f"--search faiss and --index need FAISS for this device. Run: pip install {package}"
+        remedy = (
+            "pip install faiss-cpu"
+            if device.type == "cpu"
+            else "pip uninstall -y faiss-cpu && pip install faiss-gpu"  # The two share files.
         )
-    return ExactSearch()
+        raise UserError(f"--search faiss and --index need FAISS for this device. Run: {remedy}")
+    return ExactSearch(device)

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sentiwsp_kernels.embedding import add_rows
+
 Batch = dict[str, Tensor]
 
 
@@ -46,11 +48,9 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        if ctx.pad is not None:
-            grad = grad * (ctx.ids != ctx.pad)[:, None].float()
         if ctx.table.grad is None:
             ctx.table.grad = torch.zeros_like(ctx.table)
-        ctx.table.grad.index_add_(0, ctx.ids.long(), grad)
+        add_rows(ctx.table.grad, ctx.ids, grad, skip=ctx.pad)
         return None, None, None
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +16,24 @@ from ..models.layers import Batch
 from ..runtime.backend import Backend
 
 # bf16 moves a logit by a few hundredths. A closer call than this is made again in fp32.
-_CLOSE_CALL = 0.1
+CLOSE_CALL = 0.1
+
+
+@contextmanager
+def _tf32() -> Iterator[None]:
+    """Lets a GPU's fp32 products use its tensor cores, and then restores the caller's setting."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if before == "tf32":
+        yield
+        return
+    # This sets both of PyTorch's switches for TF32. It raises if it finds that they disagree.
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
 
 
 def model_inputs(model: nn.Module, texts: Ragged, backend: Backend) -> Arrays:
@@ -42,14 +61,14 @@ def apply(
 
 
 def probabilities(model: nn.Module, classes: int, texts: Ragged, backend: Backend) -> np.ndarray:
-    """[texts, classes]. The label that comes first is the one that fp32 would choose."""
+    """[texts, classes]. A close call is scored again in fp32, with TF32 products on a GPU."""
     logits = apply(lambda batch: model(batch, backend.dtype), classes, model, texts, backend)
     if backend.dtype != torch.float32:
         best = logits.topk(2).values
-        close = np.flatnonzero((best[:, 0] - best[:, 1] < _CLOSE_CALL).numpy())
-        logits[close] = apply(
-            lambda batch: model(batch, torch.float32), classes, model, texts.take(close), backend
-        )
+        close = np.flatnonzero((best[:, 0] - best[:, 1] < CLOSE_CALL).numpy())
+        exact = partial(model, dtype=torch.float32)
+        with _tf32() if backend.on_gpu else nullcontext():
+            logits[close] = apply(exact, classes, model, texts.take(close), backend)
     return logits.softmax(1).numpy()
 
 

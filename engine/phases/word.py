@@ -100,6 +100,13 @@ class WordPhase(Phase):
             passes = [batch | {"head_only": counts} for batch in passes]
         return Step(passes, sentences.tokens)
 
+    def comparable_batch(self, step: int) -> Step:
+        """Rounding changes what a random draw samples. A draw of 0 always samples the first id."""
+        batch = self.batch(step)
+        for arrays in batch.passes:
+            arrays["uniform"][:] = 0
+        return batch
+
     def _generate(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The generator's summed loss, and the sentences with its samples in the chosen places."""
         model = self.model

@@ -10,7 +10,11 @@ nothing else is replayed between a forward pass and its backward pass.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import gc
+import inspect
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,8 +38,27 @@ class _Captured:
     backward: torch.cuda.CUDAGraph | None = None
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing a dead graph or a pinned buffer during a capture makes that capture fail."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def shapes(arrays: Arrays) -> Hashable:
+    """Batches for which this is equal share a graph."""
+    return tuple((name, values.shape) for name, values in arrays.items())
+
+
 class Graphs:
     """Use one for each stream."""
+
+    captures = 0  # By all instances, so that a profile can wait for the shapes to settle.
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -48,8 +71,10 @@ class Graphs:
     def _capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread polls events, which a global capture would take for an error.
-        with torch.cuda.graph(graph, self._pool, torch.cuda.current_stream(), "thread_local"):
+        capturing = torch.cuda.graph(graph, self._pool, torch.cuda.current_stream(), "thread_local")
+        with _collector_paused(), capturing:
             result = work()
+        Graphs.captures += 1
         return graph, result
 
     def _replay(self, captured: _Captured, arrays: Arrays) -> Tensor:
@@ -60,7 +85,9 @@ class Graphs:
 
     @staticmethod
     def _key(function: Function, arrays: Arrays, learning: bool) -> Hashable:
-        return function, learning, *((name, values.shape) for name, values in arrays.items())
+        # A method's object owns these graphs. Holding it would keep both alive in a cycle.
+        held = weakref.WeakMethod(function) if inspect.ismethod(function) else function
+        return held, learning, shapes(arrays)
 
     @torch.no_grad()
     def run(self, function: Function, arrays: Arrays) -> Tensor:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from ..errors import UserError
 from . import checkpoints
-from .marks import Profile, mark
+from .marks import mark
 from .optimizer import ApexAdamW, FlatAdamW
 from .phase import Phase
+from .profiling import Profile
 from .tracking import Metrics, Tracker
 
 _SAVE_EVERY = 60  # Seconds at least; longer where saving would take over a fiftieth of the time.

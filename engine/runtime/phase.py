@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,20 @@ class Phase(ABC):
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint holds beside the optimizer's state. A resume fills these in place."""
         return {}
+
+    def comparable_batch(self, step: int) -> Step:
+        """A batch on which any two ways of computing the step should agree up to rounding."""
+        return self.batch(step)
+
+    @contextmanager
+    def running_on(self, backend: Backend) -> Iterator[None]:
+        """Steps in the block take another precision or micro-batch size, or use no graphs."""
+        own = self.backend, self.graphs
+        self.backend, self.graphs = backend, Graphs(backend)
+        try:
+            yield
+        finally:
+            self.backend, self.graphs = own
 
     def accumulate(self, function: Function, step: Step) -> Tensor:
         """For a loss that is a sum over sequences: `function` returns `sums`, the loss first."""

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 from filelock import FileLock, Timeout
 
 from ..atomic import PARTIAL, write_json, write_text
@@ -40,6 +39,14 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged. Pass --overwrite to start again.") from None
     check_format(path, stored.get("format"), FORMAT)
     return stored
+
+
+def as_toml(values: dict[str, Any]) -> str:
+    """JSON and TOML spell numbers, switches, strings and lists alike, except for the character DEL."""
+    lines = (
+        f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items()
+    )
+    return "".join(lines).replace("\x7f", "\\u007f")
 
 
 class RunFolder:
@@ -125,7 +132,7 @@ class RunFolder:
             write_json(
                 self.path / "run.json", {"format": FORMAT, "settings": deciding, "inputs": digests}
             )
-        write_text(self.path / "config.toml", tomli_w.dumps(values))
+        write_text(self.path / "config.toml", as_toml(values))
 
     def finish(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT} | summary)

@@ -180,8 +180,9 @@ def _launch(
     # Larger tiles than these spill registers in the backward pass.
     step = 32 if qkv.element_size() == 2 and padded <= 64 else 16
     block = 64 if step == 32 and typical > 48 else step
+    programs = min(cdiv(2 * typical, block), 65_535)  # CUDA's limit for a grid's third axis.
     launch(
-        kernel, (sequences + 1, heads, cdiv(2 * typical, block)), qkv, offsets, keys, *tensors,
+        kernel, (sequences + 1, heads, programs), qkv, offsets, keys, *tensors,
         sequences, tokens, site, threshold(p), 1 / (1 - p), dim**-0.5,
         HEADS=heads, DIM=dim, PADDED=padded, BLOCK=block, STEP=step,
         num_warps=4, num_stages=1, maxnreg=255,

@@ -1,8 +1,9 @@
 """What the two softmax losses share: they work through a score matrix a chunk of rows at a time.
 
 A summed loss takes its gradients in the forward pass, while each chunk's scores are at hand. That
-is three matrix products, as in eager PyTorch, and the matrix is never stored. A per-row loss cannot
-know its upstream weights yet, so its backward pass goes through the chunks again.
+is three matrix products, as in eager PyTorch. A chunk is stored while it is worked on: on a GPU up
+to 2**27 scores, so a matrix of 11,585 x 11,585 or less is held whole. None is kept for the backward
+pass. A per-row loss cannot know its upstream weights yet, so that pass goes through the chunks again.
 
 Such an op's arguments start with its three differentiable tensors and end with
 `(row_weights, summed, with_grads)`. Its results start with the loss and end with three gradients,
@@ -37,6 +38,14 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return total.addmm_(a, b) if a.dtype == torch.float32 else total.float().add_(a @ b)
 
 
+def scaled(values: Tensor, scale: Tensor) -> Tensor:
+    """`values` times the fp32 scalar `scale`, multiplied in fp32 and rounded once."""
+    if values.is_cpu or values.dtype == torch.float32:
+        return values * scale
+    # CUDA would first round a tensor with no axes to the 16 bits of `values`.
+    return torch.mul(values, scale.reshape(1), out=torch.empty_like(values))
+
+
 def wants_grads(reduction: str, *tensors: Tensor | None) -> bool:
     tracked = any(t is not None and t.requires_grad for t in tensors)
     return reduction != "none" and tracked and torch.is_grad_enabled()
@@ -62,7 +71,7 @@ def with_gradient(op: Any) -> Any:
             with torch.no_grad():
                 grads = op(*arguments, weights, True, True)[-3:]
         needed = ctx.needs_input_grad
-        scaled = [g * scale if need else None for g, need in zip(grads, needed, strict=False)]
-        return (*scaled, *[None] * len(ctx.constants))
+        grads = [scaled(g, scale) if need else None for g, need in zip(grads, needed, strict=False)]
+        return (*grads, *[None] * len(ctx.constants))
 
     return differentiable(op, setup, backward)

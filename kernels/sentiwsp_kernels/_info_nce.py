@@ -20,6 +20,8 @@ from torch import Tensor
 from . import _chunked
 from ._backend import cdiv, define, jit, launch, power_of_two, row_tile, tl
 
+_BLOCK = 2048  # The most values of one row that the loss kernel holds at once.
+
 
 @jit
 def _unit_kernel(
@@ -60,8 +62,11 @@ def _score_kernel(
     count: tl.tensor, pool: tl.tensor, stride: tl.tensor, first: tl.tensor,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    # The grid is flat, since CUDA allows only 65,535 programs along a second axis.
+    row_tiles = tl.cdiv(count, ROWS)
+    tile = tl.program_id(0) // row_tiles
+    rows = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)
     # A ragged tile wraps round to real rows, which spares the inner loop its masks.
     i, j = rows % count, columns % pool
     depth = tl.arange(0, DEPTH)
@@ -87,8 +92,8 @@ def _score_kernel(
     peak = tl.max(s, 1)
     inside = rows < count
     log_sum = peak + tl.log(tl.sum(tl.exp(s - peak[:, None]), 1))
-    tl.store(partial + rows * tl.num_programs(1) + tl.program_id(1), log_sum, inside)
-    holds_own = (first + rows) // COLUMNS == tl.program_id(1)
+    tl.store(partial + rows * (stride // COLUMNS) + tile, log_sum, inside)
+    holds_own = (first + rows) // COLUMNS == tile
     tl.store(positive + rows, tl.sum(tl.where(own, s, 0.0), 1), inside & holds_own)
     if scores is not None:
         at = rows.to(tl.int64)[:, None] * stride + columns[None, :]
@@ -101,9 +106,15 @@ def _loss_kernel(
     tiles: tl.tensor, stride: tl.tensor, first: tl.tensor, TILES: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    parts = tl.load(partial + row * tiles + tl.arange(0, TILES), tl.arange(0, TILES) < tiles, -1e30)
-    peak = tl.max(parts)
-    log_sum = peak + tl.log(tl.sum(tl.exp(parts - peak)))
+    peak = tl.full((), -1e30, tl.float32)
+    total = tl.zeros((), tl.float32)
+    for start in range(0, tiles, TILES):
+        at = start + tl.arange(0, TILES)
+        parts = tl.load(partial + row * tiles + at, at < tiles, -1e30)
+        new_peak = tl.maximum(peak, tl.max(parts))
+        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(parts - new_peak))
+        peak = new_peak
+    log_sum = peak + tl.log(total)
     tl.store(losses + row, log_sum - tl.load(positive + row))
     if scores is not None:
         for start in range(0, stride, BLOCK):
@@ -153,10 +164,9 @@ def _unit_backward_triton(grad: Tensor, x: _Vectors, scale: Tensor) -> tuple[Ten
 def _unit_backward_reference(grad: Tensor, x: _Vectors, scale: Tensor) -> tuple[Tensor, Tensor]:
     grad = grad.to(x.unit.dtype)
     along = (grad * x.unit).sum(1, keepdim=True)
-    if x.inverse is not None:
-        grad.addcmul_(x.unit, along, value=-1)
-        scale = x.inverse * scale
-    return grad.mul_(scale.to(grad.dtype)), along
+    if x.inverse is None:
+        return _chunked.scaled(grad, scale), along
+    return grad.addcmul_(x.unit, along, value=-1).mul_((x.inverse * scale).to(grad.dtype)), along
 
 
 def _rows_triton(
@@ -171,14 +181,14 @@ def _rows_triton(
     scores = scale.new_empty(count, stride) if with_grads else None
     slopes = q.raw.new_empty(count, stride) if with_grads else None
     launch(
-        _score_kernel, (cdiv(count, side), tiles), q.raw, c.raw, q.inverse, c.inverse, scale,
+        _score_kernel, (cdiv(count, side) * tiles,), q.raw, c.raw, q.inverse, c.inverse, scale,
         ids, scores, parts, positive, count, pool, stride, first,
         WIDTH=width, ROWS=side, COLUMNS=side, DEPTH=128 // q.raw.element_size(),
         num_warps=8 if large else 4, num_stages=3,
     )  # fmt: skip
     launch(
         _loss_kernel, (count,), parts, positive, losses, scores, slopes, tiles, stride, first,
-        TILES=power_of_two(tiles), BLOCK=min(power_of_two(stride), 2048),
+        TILES=min(power_of_two(tiles), _BLOCK), BLOCK=min(power_of_two(stride), _BLOCK),
     )  # fmt: skip
     return losses, None if slopes is None else slopes[:, :pool]
 

@@ -34,6 +34,8 @@ def _kernel(
     unbias2 = 1 - tl.exp(step * tl.log(tl.full((), BETA2, tl.float32)))
     w = tl.load(weights + at, inside, 0.0) * (1 - lr * decay)
     w -= lr / unbias1 * m / (tl.sqrt(v / unbias2) + eps)
+    # The compiler may have one thread read a value and another write it, so all reads come first.
+    tl.debug_barrier()
     tl.store(weights + at, w, apply)
     tl.store(first + at, m, apply)
     tl.store(second + at, v, apply)

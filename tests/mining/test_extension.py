@@ -2,7 +2,6 @@
 
 import runpy
 import subprocess
-from unittest import mock
 
 import pytest
 import torch
@@ -20,9 +19,7 @@ on_each_device = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def nvcc():
-    with mock.patch("setuptools.setup"):
-        found = runpy.run_path(str(ROOT / "setup.py"))["NVCC"]
-    return found or pytest.skip("no nvcc")
+    return runpy.run_path(str(ROOT / "csrc/build.py"))["NVCC"] or pytest.skip("no nvcc")
 
 
 @pytest.fixture(scope="module")

@@ -111,7 +111,7 @@ def test_half_a_million_sentences_are_scored_in_tiles():
             self.values = max(self.values, result.numel() if torch.is_tensor(result) else 0)
             return result
 
-    searcher, bank = ExactSearch(), torch.randn(500_000, 4)
+    searcher, bank = ExactSearch(torch.device("cpu")), torch.randn(500_000, 4)
     searcher.build(bank)
     with Largest() as largest:
         found = searcher(bank[:64], 5)

@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction
 import sentiwsp_kernels as ops
 from sentiwsp_kernels import _backend
 from sentiwsp_kernels.adamw import adamw_step
+from sentiwsp_kernels.embedding import add_rows
 
 from .on_meta import TritonOnMeta
 
@@ -46,6 +47,9 @@ def exercise(dtype, everything):
     for rows in (64, 512, 2048):
         q, ids = floats(rows, 768), whole(rows)
         ops.info_nce(q, q, positive_ids=ids).backward()
+    ops.info_nce(q[:32], q[:32], floats(32, 70_000, 768)).backward()
+    table = whole(30522, 768, dtype=torch.float32)
+    add_rows(table, whole(tokens), table[:tokens], 0)
     bias = floats(30522, dtype=torch.float32)
     ops.mlm_loss_and_sample(floats(896, 768), floats(30522, 768), bias, whole(896))[0].backward()
     for sequences, dim, p in [(128, 64, 0.1), (28, 64, 0.1), (128, 32, 0.1), (28, 64, 0.0)]:
@@ -87,6 +91,10 @@ def build(kernel, args, options, architecture):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "multiplies": "tt.dot" in built.asm["ttir"],
         "tensor_cores": "mma" in built.asm["ptx"],
+        # Reads, barriers, writes and atomic sums of global memory, in the order of the code.
+        "memory": re.findall(
+            r"\b(ld.global|bar(?:rier)?.sync|st.global|atom\.|red\.)", built.asm["ptx"]
+        ),
     }
 
 

@@ -46,6 +46,10 @@ def test_every_kernel_builds_fits_and_does_not_spill(architecture, dtype):
         assert build["shared"] <= SHARED_MEMORY[architecture], build
         assert build["spilled"] == 0, build
         assert build["tensor_cores"] or not build["multiplies"], build
+        assert not {"atom.", "red."} & set(build["memory"]), build
+        if build["kernel"] == "adamw._kernel":  # It overwrites all that it reads.
+            order = "".join(access[0] for access in build["memory"])
+            assert re.fullmatch("l+b[bs]*s", order), order
 
 
 def test_a_launch_enters_the_tensors_device():

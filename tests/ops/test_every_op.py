@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from .cases import CASES, LOSSES, TOLERANCE, assert_matches, error, evaluate, place
+from .on_meta import TritonOnMeta
 
 every_op = pytest.mark.parametrize("name", CASES)
 every_loss = pytest.mark.parametrize("name", LOSSES)
@@ -77,6 +78,35 @@ def test_upstream_gradients_count(name, device):
     assert_matches(CASES[name], tensors, upstream=torch.zeros(9), reduction="none")
     for scale in (50.0, 65_536.0):
         assert_matches(CASES[name], tensors, upstream=torch.tensor(scale))
+
+
+@pytest.mark.parametrize("name", ["mlm_loss_and_sample", "info_nce"])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_upstream_gradient_is_not_rounded_to_bf16(name, where):
+    """bf16 would round this one to 1, and leave the gradients as they are."""
+    tensors, scale = place(CASES[name].make(64, 32), where, torch.bfloat16), 1.0035
+    first = next(iter(tensors))
+    unit, scaled = (
+        evaluate(CASES[name].run, tensors, torch.tensor(s, device=where), reduction="sum")[first]
+        for s in (1.0, scale)
+    )
+    assert torch.equal(scaled, (unit.float() * scale).bfloat16()) and not torch.equal(scaled, unit)
+
+
+@every_loss
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_no_fp32_scalar_meets_16_bit_values_on_a_gpu(name, reduction):
+    """CUDA would round the scalar to 16 bits first."""
+    pytest.importorskip("triton")
+    tensors = place(CASES[name].make(9, 16), "meta", torch.bfloat16)
+    with TritonOnMeta() as recorded:
+        next(iter(tensors.values())).requires_grad_()
+        CASES[name].run(**tensors, reduction=reduction).sum().backward()
+    assert recorded.launches
+    for op, args in recorded.calls:
+        if op.overloadpacket.__name__.rstrip("_") in ("mul", "div"):
+            kinds = {(a.dtype, a.dim() > 0) for a in args if torch.is_tensor(a)}
+            assert kinds != {(torch.bfloat16, True), (torch.float32, False)}
 
 
 @every_op

@@ -4,6 +4,7 @@ import torch
 from sentiwsp_kernels import InfoNCELoss, info_nce
 
 from .cases import CASES, assert_matches, error, evaluate, info_nce_formula, normal, place
+from .on_meta import TritonOnMeta
 
 CASE = CASES["info_nce"]
 
@@ -54,6 +55,31 @@ def test_the_module_learns_its_temperature():
     log = torch.tensor(0.1).log().requires_grad_()
     info_nce_formula(**tensors, temperature=log.exp()).backward()
     assert error(module.log_temperature.grad, log.grad) < 1e-5
+
+
+def test_more_tiles_than_the_loss_kernel_holds_at_once(device, monkeypatch):
+    monkeypatch.setattr("sentiwsp_kernels._info_nce._BLOCK", 2)
+    tensors = normal(queries=(34, 8), positives=(34, 8), negatives=(34, 3, 8))
+    assert_matches(CASE, place(tensors, device))
+
+
+def test_millions_of_candidates_stay_within_the_grid_limits():
+    pytest.importorskip("triton")
+    queries, negatives = (
+        torch.empty(32, 16, device="meta"),
+        torch.empty(32, 70_000, 16, device="meta"),
+    )
+    with TritonOnMeta() as recorded:  # It checks each launch against the limits.
+        info_nce(queries.requires_grad_(), queries, negatives).backward()
+    assert any(
+        32 * 70_001 in [a for a in args if type(a) is int] for _, args, _ in recorded.launches
+    )
+
+
+@pytest.mark.gpu
+def test_millions_of_candidates():
+    tensors = normal(queries=(32, 16), positives=(32, 16), negatives=(32, 70_000, 16))
+    assert_matches(CASE, place(tensors, "cuda"), 1e-3)
 
 
 @pytest.mark.gpu

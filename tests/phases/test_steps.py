@@ -1,5 +1,6 @@
 """What holds for a step of every phase, however it is computed."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -7,11 +8,11 @@ import pytest
 import torch
 
 from engine.runtime.backend import Backend
-from engine.runtime.graphs import Graphs
+from engine.runtime.graphs import shapes
 
 from ..conftest import CUDA
 from ..ops.on_meta import TritonOnMeta
-from ..support import assert_close, gradients, loop_of
+from ..support import assert_close, gradients, loop_of, run, weights
 
 STEPS = [("word", 0), ("sentence", 0), ("sentence", 2), ("finetune", 4), ("bilstm", 0)]
 
@@ -31,10 +32,11 @@ def test_saving_memory_keeps_the_gradient_with_dropout_on(phase, step, saving, f
 @pytest.mark.parametrize(("phase", "step"), STEPS)
 def test_bf16_follows_fp32(phase, step, flags):
     half, full = (
-        gradients(loop_of(f"{flags[phase]} --precision {p}"), step) for p in ("bf16", "fp32")
+        gradients(loop_of(f"{flags[phase]} --precision {p}"), step, comparable=True)
+        for p in ("bf16", "fp32")
     )
     assert_close(half[0], full[0], 0.05)
-    assert_close(half[1].norm(), full[1].norm(), 0.2)
+    assert_close(half[1], full[1], 0.1)
 
 
 @pytest.mark.parametrize(
@@ -76,8 +78,7 @@ def test_a_thousand_batches_need_few_graphs(phase, size, most):
     stage = "--inbatch-steps 1000 --steps 0" * (phase == "sentence")
     made = loop_of(f"--phase {phase} --from-scratch --device cpu --batch-size {size} {stage}").phase
     made.backend = replace(made.backend, device=torch.device("meta"))
-    shapes = {Graphs._key(None, made.batch(step).passes[0], True) for step in range(1000)}
-    assert len(shapes) <= most
+    assert len({shapes(made.batch(step).passes[0]) for step in range(1000)}) <= most
 
 
 def test_dropout_is_on_in_every_step_and_differs(flags):
@@ -111,15 +112,25 @@ def test_head_steps_keep_detection_out_of_the_encoder(flags):
         assert loop.phase.model.discriminator.layers[0].up.weight.grad.any() == bool(step)
 
 
+@pytest.mark.parametrize(("phase", "step"), STEPS)
+def test_a_gpu_step_adds_to_no_weight_with_atomics(phase, step, flags):
+    """Their order varies, so a resumed run would not end with the same bits."""
+    pytest.importorskip("triton")
+    loop = loop_of(flags[phase], Backend(torch.device("meta"), torch.bfloat16))
+    with TritonOnMeta() as recorded:
+        loop.phase.train(loop.phase.batch(step))
+    atomic = [args[0] for op, args in recorded.calls if re.search("index_add|scatter_add", str(op))]
+    assert not any(target._base is loop.optimizer.grads for target in atomic)
+    assert any(kernel.fn.__module__.endswith("embedding") for kernel, _, _ in recorded.launches)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("phase", ["word", "sentence", "finetune", "bilstm"])
-@pytest.mark.parametrize("extra", ["", "--micro-batch-size 4 --activation-checkpointing"])
-def test_graph_replay_trains_like_eager_launches(phase, extra, flags):
-    results = []
-    for graphs in ("", "--no-cuda-graphs"):
-        loop = loop_of(f"{flags[phase]} --device cuda --precision fp32 {extra} {graphs}")
-        for step in range(loop.phase.steps):
-            loop.step(step)
-        assert bool(len(loop.phase.graphs)) == (not graphs)
-        results.append(torch.cat([w.detach().flatten() for w in loop.phase.model.parameters()]))
-    assert_close(*results, 2e-3)
+@pytest.mark.parametrize("phase", ["word", "sentence", "finetune"])
+def test_a_gpu_run_resumes_to_the_same_bits(phase, flags, tmp_path):
+    given = f"{flags[phase]} --device cuda --save-every 3"
+    assert "self-check: " in run(given, tmp_path)
+    whole = weights(tmp_path)
+    (tmp_path / "summary.json").unlink()
+    max((tmp_path / "checkpoints").iterdir()).unlink()
+    assert "resuming from step" in run(given, tmp_path)
+    assert torch.equal(weights(tmp_path), whole)

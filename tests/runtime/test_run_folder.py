@@ -1,10 +1,13 @@
 import shutil
+import tomllib
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from engine.errors import UserError
-from engine.runtime.run_folder import RunFolder
+from engine.runtime.run_folder import RunFolder, as_toml
 
 from ..support import run, snapshot, start, status, weights
 
@@ -78,3 +81,12 @@ def test_two_runs_prepare_one_corpus_once(flags, tmp_path):
         "".join((tmp_path / f"{name}.log").read_text() for name in "ab").count("tokenised into")
         == 1
     )
+
+
+_VALUES = st.text() | st.booleans() | st.integers(0, 2**63 - 1) | st.floats(0, 1e38)
+
+
+@given(st.dictionaries(st.sampled_from(["data", "top_k"]), _VALUES | st.lists(_VALUES)))
+@example({"data": 'C:\\a "b"\n\x7f\x00 é 😀', "lr": 2e-5, "share": [0.2, 1.0]})
+def test_settings_come_back_from_their_toml(values):
+    assert tomllib.loads(as_toml(values)) == values
