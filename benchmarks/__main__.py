@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             keep(so_far)
         print(tables.heading(results))
         print(tables.markdown(tables.speed_rows(results["cases"], results["matrix_rate"])))
+        if len(summary := tables.summary_rows(results["cases"])) > 1:
+            print(f"\n{tables.markdown(summary)}")
     for case in results.get("cases", ()):
         if reason := case["results"].get(tables.ENGINE, {}).get("failed"):
             raise UserError(f"The engine failed in {case['benchmark']}: {case['name']}: {reason}")

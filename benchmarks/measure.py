@@ -1,8 +1,7 @@
 """Times the contenders of a case in turn, after checking that they compute the same thing.
 
 Each one lives in a process of its own, so its peak memory is its own and its failure is only a line
-in the table. Baselines get the allocator settings that `engine.train` makes, except for
-the one that is named for going without.
+in the table. Baselines get the allocator settings that `engine.train` makes.
 """
 
 from __future__ import annotations
@@ -22,11 +21,13 @@ import numpy as np
 import psutil
 import torch
 
-from engine.errors import UserError, first_line
+from engine.errors import UserError, first_line, ran_out_of_memory
 from engine.runtime.backend import Backend
 from engine.settings import Settings
 
-ENGINE, DEFAULT_ALLOCATOR = "engine", "tuned stock, default allocator"
+ENGINE = "engine"
+STOCK = "stock: "  # Best stock is the fastest contender whose name starts with this.
+PADDED = f"{STOCK}padded"
 _SHORTEST_ROUND, _LONG_ROUND = 0.2, 20  # Seconds. Shorter work repeats; longer work is timed once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["benchmarks.stock", "benchmarks.ours"])
@@ -39,6 +40,7 @@ class Runner:
     evidence: Sequence[Any] = ()  # Arrays that every contender must agree on.
     remark: Callable[[], str] = str
     warm: bool = False  # Whether making the evidence has already run a round.
+    tolerance: float = 0  # For its evidence, if that has less precision than the case allows for.
 
 
 Build = Callable[[Backend], Runner]
@@ -59,12 +61,9 @@ def _own_memory() -> tuple[int, int]:
     return held.rss - (files := getattr(held, "shared", 0)), files
 
 
-def _serve(pipe: Connection, name: str, build: Build, device: str) -> None:
+def _serve(pipe: Connection, build: Build, device: str) -> None:
     try:
-        untouched = name == DEFAULT_ALLOCATOR
-        backend = (
-            Backend.choose(device) if untouched else Backend.for_command(Settings(device=device))
-        )
+        backend = Backend.for_command(Settings(device=device))
         if sys.platform == "linux" and not backend.on_gpu:
             import resource
 
@@ -85,19 +84,23 @@ def _serve(pipe: Connection, name: str, build: Build, device: str) -> None:
 
         if not runner.warm:
             seconds(1)
-        pipe.send([torch.as_tensor(x).detach().float().cpu().numpy() for x in runner.evidence])
+        evidence = [torch.as_tensor(x).detach().float().cpu().numpy() for x in runner.evidence]
+        torch.cuda.empty_cache()  # Contenders share the GPU, so one that waits holds no spare memory.
+        pipe.send((evidence, runner.tolerance))
         repeats = 1
         while pipe.recv():
+            if backend.on_gpu:
+                seconds(1)  # Takes that memory again, outside the timing.
             while (taken := seconds(repeats)) * repeats < _SHORTEST_ROUND:
                 repeats = math.ceil(1.5 * _SHORTEST_ROUND / taken)
+            torch.cuda.empty_cache()
             pipe.send((runner.units / taken, taken))
         peak = backend.peak_memory() - (0 if backend.on_gpu else before + _own_memory()[1])
         pipe.send((max(peak, 0), runner.remark()))
     except EOFError:  # It was dropped.
         pass
     except Exception as error:
-        full = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)
-        pipe.send("out of memory" if full else first_line(error))
+        pipe.send("out of memory" if ran_out_of_memory(error) else first_line(error))
 
 
 class _Failed(Exception):
@@ -105,9 +108,9 @@ class _Failed(Exception):
 
 
 class _Contender:
-    def __init__(self, name: str, build: Build, device: str) -> None:
+    def __init__(self, build: Build, device: str) -> None:
         self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(theirs, name, build, device))
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, build, device))
         self._process.start()
         theirs.close()
         self.rates: list[float] = []
@@ -156,13 +159,14 @@ def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, Any]]:
     with ExitStack() as stack:
         first = None
         for name, build in case.contenders.items():
-            live[name] = _Contender(name, build, device)
+            live[name] = _Contender(build, device)
             stack.callback(live[name].close)
-            if (evidence := ask(name, None)) is None:
+            if (ready := ask(name, None)) is None:
                 continue
+            evidence, allowed = ready[0], max(ready[1], case.tolerance)
             first = evidence if first is None else first
-            if not (error := _difference(evidence, first)) <= case.tolerance:
-                differs = f"its result differs by {error:.2g}, and {case.tolerance:g} is allowed"
+            if not (error := _difference(evidence, first)) <= allowed:
+                differs = f"its result differs by {error:.2g}, and {allowed:g} is allowed"
                 if len(live) == 2:  # No baseline has agreed yet, so the engine may be at fault.
                     raise UserError(f"{case.name} was not timed against {name}: {differs}.")
                 results[name] = {"failed": differs}

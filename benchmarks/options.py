@@ -27,7 +27,11 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(SPEED)} (all of these), or quality")
-    add("--quick", action="store_true", help="fewer cases and rounds, and no torch.compile")
+    add(
+        "--quick",
+        action="store_true",
+        help="fewer cases and rounds; stock is neither tuned nor compiled",
+    )
     add("--json", type=Path, metavar="F", help="also write the results there")
     add(
         "--data",

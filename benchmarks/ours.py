@@ -13,7 +13,6 @@ from torch import Tensor
 
 from engine.arguments import parse
 from engine.runtime.backend import Backend
-from engine.runtime.graphs import Graphs
 from engine.runtime.loop import Loop
 from engine.training import build_phase
 
@@ -37,24 +36,19 @@ def draw_negatives(phase: Any) -> None:
 def checking(phase: Any) -> Iterator[None]:
     """A few sequences in fp32, where rounding hides no difference."""
     exact = replace(phase.backend, dtype=torch.float32, graphs=False)
-    with (
-        mock.patch.multiple(phase, backend=exact, graphs=Graphs(exact)),
-        mock.patch.object(phase.settings, "batch_size", CHECKED),
-    ):
+    with phase.running_on(exact), mock.patch.object(phase.settings, "batch_size", CHECKED):
         yield
 
 
-def _evidence(phase: Any, loop: Loop, watched: str) -> list[Tensor]:
+def evidence(phase: Any, watched: str) -> list[Tensor]:
     """The loss and one weight's gradient, with no dropout and with every sample the first id."""
     with checking(phase):
-        step = phase.batch(0)
+        step = phase.comparable_batch(0)
         for arrays in step.passes:
             del arrays["keys"]
-            if "uniform" in arrays:
-                arrays["uniform"][:] = 0
         loss = phase.train(step)[0]
     gradient = phase.model.get_parameter(watched).grad.clone()
-    loop.optimizer.grads.zero_()
+    phase.model.zero_grad(set_to_none=False)
     return [loss, gradient]
 
 
@@ -70,4 +64,4 @@ def trainer(flags: list[str], steps: int, watched: str, backend: Backend) -> Run
             loop.optimizer.step(phase.lr(step), step + 1)
 
     tokens = sum(phase.batch(step).tokens for step in range(steps))
-    return Runner(work, tokens, _evidence(phase, loop, watched))
+    return Runner(work, tokens, evidence(phase, watched))

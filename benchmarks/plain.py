@@ -8,7 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .stock import multinomial
+
+def sample(logits: Tensor, uniform: Tensor | None = None) -> Tensor:
+    """One id from each row's softmax, by a running sum and a search. `torch.multinomial` is slower."""
+    running = logits.detach().softmax(1).cumsum_(1)
+    draws = torch.rand_like(running[:, 0]) if uniform is None else uniform
+    found = torch.searchsorted(running, (draws * running[:, -1])[:, None], right=True)
+    return found[:, 0].clamp_max(logits.shape[1] - 1)
 
 
 def rtd_loss(
@@ -26,7 +32,7 @@ def mlm_loss_and_sample(
     uniform: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     logits = F.linear(hidden, weight, bias.to(hidden.dtype)).float()
-    return F.cross_entropy(logits, labels.long(), reduction=reduction), multinomial(logits)
+    return F.cross_entropy(logits, labels.long(), reduction=reduction), sample(logits, uniform)
 
 
 def info_nce(queries: Tensor, positives: Tensor) -> Tensor:
@@ -43,12 +49,36 @@ def dropout_add_layer_norm(
     eps: float = 1e-12, dropout: float = 0.0, **_: Any,
 ) -> Tensor:  # fmt: skip
     total = residual + F.dropout(x if x_bias is None else x + x_bias.to(x.dtype), dropout)
-    return F.layer_norm(total.float(), weight.shape, weight, bias, eps).to(x.dtype)
+    return F.layer_norm(total.float(), weight.shape, weight, bias, eps).to(total.dtype)
 
 
-def padded_attention(qkv: Tensor, places: Tensor, real: Tensor, dropout: float = 0.0) -> Tensor:
-    """SDPA on the sequences padded to the longest. `places` are the real ones' rows there."""
-    padded = qkv.new_zeros(real.numel(), *qkv.shape[1:]).index_copy(0, places, qkv)
-    q, k, v = padded.unflatten(0, real.shape).permute(2, 0, 3, 1, 4)
-    out = F.scaled_dot_product_attention(q, k, v, real[:, None, None], dropout)
+def packed_attention(
+    qkv: Tensor,
+    tokens: Tensor,
+    mask: Tensor,
+    places: Tensor,
+    dropout: float = 0.0,
+    sdpa: bool = True,
+) -> Tensor:
+    """Attention on the sequences packed into rows. The three tensors are those of `layouts.pack`."""
+    q, k, v = (
+        qkv.index_select(0, tokens.flatten()).unflatten(0, tokens.shape).permute(2, 0, 3, 1, 4)
+    )
+    if sdpa:
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+    else:
+        scores = (q @ k.mT * q.shape[3] ** -0.5).masked_fill(~mask, -torch.inf)
+        out = F.dropout(scores.softmax(3), dropout) @ v
     return out.transpose(1, 2).flatten(0, 1).index_select(0, places)
+
+
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, dropout: float
+) -> Tensor:
+    """PyTorch's variable-length flash attention on [tokens, heads, dim], for a GPU and 16 bits.
+
+    `torch.nn.attention.varlen.varlen_attn` calls this operator too, but always without dropout.
+    """
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, offsets, offsets, longest, longest, dropout, False, False
+    )[0]

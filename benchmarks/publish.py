@@ -1,7 +1,8 @@
 """`python -m benchmarks.publish` writes the docs' tables and chart from `benchmarks/results/`.
 
-A page marks each place with `<!-- speed FILE BENCHMARK... -->` or `<!-- quality FILE -->`, and ends
-it with `<!-- end -->`.
+A page marks each place with `<!-- speed FILE BENCHMARK... -->`, `<!-- summary FILE TEXT -->` (the
+training cases, or those whose titles match the pattern TEXT) or `<!-- quality FILE -->`, and ends it
+with `<!-- end -->`.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from engine.atomic import write_text
 from engine.errors import run_command
 
 from . import quality, tables
-from .measure import ENGINE
+from .measure import PADDED
 
 RESULTS = Path(__file__).with_name("results")
 DOCS = RESULTS.parents[1] / "docs"
-_PLACE = re.compile(r"(<!-- (speed|quality) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+_PLACE = re.compile(r"(<!-- (speed|summary|quality) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def _load(name: str) -> dict[str, Any]:
@@ -28,19 +30,19 @@ def _load(name: str) -> dict[str, Any]:
 
 def filled(page: str) -> str:
     def table(place: re.Match[str]) -> str:
-        name, *benchmarks = place[3].split()
+        kind, (name, *words) = place[2], place[3].split()
         results = _load(name)
-        if place[2] == "quality":
+        if kind == "quality":
             rows = quality.rows(results["quality"])
-        else:
-            cases = [case for case in results["cases"] if case["benchmark"] in benchmarks]
+        elif kind == "summary":
+            header, *found = tables.summary_rows(results["cases"])
+            rows = [header, *(row for row in found if re.search(" ".join(words), row[0]))]
+        elif words:
+            cases = [case for case in results["cases"] if case["benchmark"] in words]
             rows = tables.speed_rows(cases, results["matrix_rate"])
-        lines = (
-            tables.markdown(rows, padded=False)
-            if benchmarks or place[2] == "quality"
-            else tables.heading(results)
-        )
-        return f"{place[1]}{lines}\n{place[4]}"
+        else:
+            return f"{place[1]}{tables.heading(results)}\n{place[4]}"
+        return f"{place[1]}{tables.markdown(rows, padded=False)}\n{place[4]}"
 
     return _PLACE.sub(table, page)
 
@@ -48,28 +50,31 @@ def filled(page: str) -> str:
 def _chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib import pyplot
 
-    bars = {}
-    for case in results["cases"]:
-        others = [name for name in case["results"] if name.startswith("tuned stock")]
-        if ENGINE in case["results"] and (
-            ratios := [r for n in others if (r := tables.ratio(case, n))]
-        ):
-            bars[f"{case['benchmark']}: {case['name']}"] = min(ratios)
+    cases = [(case, best) for case in results["cases"] if (best := tables.best_stock(case))]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, axes = pyplot.subplots(figsize=(8, 0.8 + 0.25 * len(bars)), layout="constrained")
-    axes.bar_label(
-        axes.barh(list(bars), list(bars.values()), color="#3b6ea5"), fmt="%.1f×", padding=3
+    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.36 * len(cases)), layout="constrained")
+    series = {
+        "against best stock": (-0.2, "#3b6ea5", [tables.ratio(case, best) for case, best in cases]),
+        "against padded stock": (0.2, "#c3cedb", [tables.ratio(case, PADDED) for case, _ in cases]),
+    }
+    for label, (shift, colour, ratios) in series.items():
+        places = [number + shift for number in range(len(cases))]
+        bars = axes.barh(places, [each or 0 for each in ratios], 0.4, color=colour, label=label)
+        axes.bar_label(bars, fmt="%.2f×", padding=3, fontsize=8)
+    axes.set_yticks(
+        range(len(cases)), [f"{case['benchmark']}: {case['name']}" for case, _ in cases]
     )
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
     axes.axvline(1, color="#333", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(0.08, 0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Speed over tuned stock ({results['machine']['hardware']})")
+    axes.set_xlabel(f"The engine's speed ({results['machine']['hardware']})")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def main() -> None:
-    for page in sorted(DOCS.glob("*.md")):
+    for page in PAGES:
         write_text(page, filled(page.read_text(encoding="utf-8")))
     _chart(_load("cpu.json"), DOCS / "speed.svg")
 

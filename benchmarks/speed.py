@@ -36,11 +36,20 @@ def run(
         if not chosen:
             known = "; ".join(name for _, name, _ in planned)
             raise UserError(f'No case has "{options.case}" in its name. There are: {known}.')
+        handicap = (
+            "neither tuned nor compiled"
+            if options.quick
+            else "not compiled"
+            if options.no_compile
+            else ""
+        )
         rate = machine.matrix_rate(backend, options.device)
         for number, (benchmark, name, make) in enumerate(chosen, 1):
             note(f"[{number}/{len(chosen)}] {benchmark}: {name}")
             case = make(name)
-            results = measure(case, options.device, 5 if backend.on_gpu else 3 - options.quick)
+            results = measure(
+                case, options.device, 2 if options.quick and not backend.on_gpu else 5
+            )
             facts = {"benchmark": benchmark, "name": name, "unit": case.unit}
             cases.append(facts | {"flops": float(case.flops), "results": results})
-            yield {"matrix_rate": rate, "cases": cases}
+            yield {"matrix_rate": rate, "handicap": handicap, "cases": cases}

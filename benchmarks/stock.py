@@ -1,47 +1,61 @@
-"""Training steps as one would write them on `transformers`.
+"""Stock PyTorch as a contender, in each of the ways that it offers to take a training step.
 
-Tuned stock has bf16 autocast, SDPA, padding to the longest, the generator's head on masked
-positions only and fused AdamW. The authors' recipe has fp32, padding to 128 and logits for every
-position.
+All of them get bf16 autocast where the device has it, fused AdamW, and their batches ready-made.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-import transformers
-from torch import Tensor, nn
-from transformers import (
-    AutoModel,
-    AutoModelForSequenceClassification,
-    ElectraForMaskedLM,
-    ElectraForPreTraining,
-)
+from torch import nn
+from transformers import PreTrainedModel
 
-from engine.data.ragged import Arrays, Ragged
+from engine.data.ragged import IGNORED, Arrays, Ragged, padded
 from engine.runtime.backend import Backend
 
-from .measure import Build, Runner
+from . import layouts
+from .layouts import Layout
+from .measure import Runner
+from .stock_models import FLASH
 
-Batch = dict[str, Tensor]
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+Make = Callable[[], Any]
+_HALF_PRECISION_ERROR = 5e-2
 
 
-def pad(sequences: Ragged, length: int | None = None) -> Arrays:
-    real = np.arange(length or sequences.lengths.max()) < sequences.lengths[:, None]
-    batch = {"real": real}
-    for name, values in sequences.columns.items():
-        batch[name] = np.zeros(real.shape, np.int64 if values.dtype.kind == "i" else values.dtype)
-        batch[name][real] = values
-    return batch
+@dataclass
+class Sample:
+    """A step's sequences, with what its loss needs beside them."""
+
+    sequences: Ragged
+    targets: Arrays = field(default_factory=dict)
+
+    def laid_out(self, layout: Layout) -> Arrays:
+        sequences, batch = self.sequences, layout(self.sequences.lengths)
+        size = len(batch["places"])
+        for name, values in sequences.columns.items():
+            batch[name] = padded(
+                values.astype(np.int64) if values.dtype.kind == "i" else values, size
+            )
+        if "chosen" in batch:
+            chosen = np.flatnonzero(batch["chosen"])
+            rows = -(-len(chosen) // 256) * 256 if "offsets" in batch else len(chosen)
+            batch["rows"] = padded(chosen, rows)
+            batch["labels"] = padded(batch["original"][chosen], rows, IGNORED)
+            batch["slot"] = np.maximum(batch["chosen"].cumsum() - 1, 0)
+        real = np.arange(size) < sequences.tokens
+        return batch | self.targets | {"first": sequences.starts, "real": real}
+
+
+@dataclass
+class Data:
+    checked: Sample
+    timed: Sequence[Sample]
+    tokens: float | None = None  # To credit a round with, if not the samples' own.
 
 
 def autocast(backend: Backend, on: bool = True) -> torch.autocast:
@@ -49,109 +63,75 @@ def autocast(backend: Backend, on: bool = True) -> torch.autocast:
     return torch.autocast(backend.device.type, torch.bfloat16, enabled=enabled)
 
 
-def multinomial(logits: Tensor) -> Tensor:
-    return torch.multinomial(logits.detach().float().softmax(-1), 1)[:, 0]
+def update(optimizer: torch.optim.Optimizer) -> None:
+    nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0, foreach=True)
+    optimizer.step()
+    optimizer.zero_grad()
 
 
-class Word(nn.Module):
-    watched = "discriminator.electra.embeddings.LayerNorm.weight"
-
-    def __init__(self, folder: Path, every_position: bool = False) -> None:
-        super().__init__()
-        self.generator = ElectraForMaskedLM.from_pretrained(folder / "generator")
-        self.discriminator = ElectraForPreTraining.from_pretrained(folder / "model")
-        self.discriminator.electra.embeddings = self.generator.electra.embeddings
-        self.every_position = every_position
-
-    def forward(self, batch: Batch) -> Tensor:
-        generator, chosen, original = self.generator, batch["chosen"], batch["original"]
-        states = generator.electra(batch["ids"], batch["real"]).last_hidden_state
-        states = states if self.every_position else states[chosen]
-        logits = generator.generator_lm_head(generator.generator_predictions(states))
-        logits = logits[chosen] if self.every_position else logits
-        samples = multinomial(logits) if self.training else torch.zeros_like(original[chosen])
-        corrupted = original.masked_scatter(chosen, samples)
-        found = self.discriminator(corrupted, batch["real"], labels=corrupted != original)
-        return F.cross_entropy(logits, original[chosen]) + 50 * found.loss
+def adamw(model: nn.Module, fused: bool = True) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), 2e-5, eps=1e-6, fused=fused or None)
 
 
-class Sentence(nn.Module):
-    """Queries, positives and negatives go through together, padded to the longest of them."""
-
-    watched = "encoder.embeddings.LayerNorm.weight"
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.encoder = AutoModel.from_pretrained(folder)
-
-    def forward(self, batch: Batch) -> Tensor:
-        states = self.encoder(batch["ids"], batch["real"]).last_hidden_state[:, 0]
-        vectors, ids = F.normalize(states.float()), batch["sentences"]
-        size = len(vectors) - len(ids)
-        own = torch.arange(size, device=ids.device)
-        repeats = (ids[:size, None] == ids).fill_diagonal_(False)
-        scores = (vectors[:size] @ vectors[size:].T / 0.05).masked_fill(repeats, -torch.inf)
-        return F.cross_entropy(scores, own)
-
-
-class Classifier(nn.Module):
-    watched = "model.electra.embeddings.LayerNorm.weight"
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self.model = AutoModelForSequenceClassification.from_pretrained(folder)
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.model(batch["ids"], batch["real"], labels=batch["labels"]).loss
-
-
-@dataclass
-class Data:
-    checked: Arrays
-    batches: Sequence[Arrays]
-    tokens: float | None = None  # To credit a round with, if not the batches' own.
-
-
-def _compile(model: nn.Module, backend: Backend) -> None:
-    """Whole encoders on a GPU. On a CPU, one layer's code serves each, and builds far sooner."""
-    kind = "ElectraModel" if backend.on_gpu else "ElectraLayer"
+def _compile(model: nn.Module, backend: Backend, graphs: bool) -> None:
+    """The whole loss on a GPU. On a CPU, one layer's code serves each, and builds far sooner."""
+    if backend.on_gpu:
+        model.compile(mode="reduce-overhead" if graphs else None)
+        return
     for part in model.modules():
-        if type(part).__name__ == kind:
-            part.compile()
+        if type(part).__name__ == "ElectraLayer":
+            part.compile(dynamic=True, options={"fallback_random": True})
 
 
 def trainer(
-    make: Callable[[], Any],
+    make: Make,
     data: Data,
     backend: Backend,
-    tuned: bool = True,
+    *,
+    layout: Layout = layouts.pad,
+    attention: str = "sdpa",
     compiled: bool = False,
+    tuned: bool = True,
+    remark: str = "",
 ) -> Runner:
-    model = make().to(backend.device).eval()
-    loss = model(backend.put(data.checked))
+    """Unless it is `tuned`, it runs in fp32 with PyTorch's default AdamW."""
+    model, flash = make().to(backend.device).eval(), attention == FLASH
+    if flash:
+        layout = partial(layouts.flat, round_tokens=backend.round_tokens)
+    for part in model.children():
+        if isinstance(part, PreTrainedModel):
+            part.set_attn_implementation(attention)
+
+    def on_device(sample: Sample) -> dict[str, torch.Tensor]:
+        batch = backend.put(sample.laid_out(layout))
+        for name, mask in batch.items():
+            if attention == "eager" and name.startswith("mask"):  # It adds the mask to the scores.
+                whole = mask if mask.dim() == 4 else mask[:, None, None]
+                batch[name] = whole.to(backend.dtype).log()
+        return batch
+
+    with autocast(backend, flash):  # Flash attention has no fp32 form.
+        loss = model(on_device(data.checked))
     evidence = [loss.detach(), *torch.autograd.grad(loss, model.get_parameter(model.watched))]
     model.train()
     if compiled:
-        _compile(model, backend)
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-5, eps=1e-6, fused=tuned or None)
-    batches = [backend.put(batch) for batch in data.batches]
+        _compile(model, backend, graphs=flash)
+    optimizer, batches = adamw(model, tuned), [on_device(sample) for sample in data.timed]
 
     def work() -> None:
         for batch in batches:
+            if compiled and flash:
+                torch.compiler.cudagraph_mark_step_begin()
             with autocast(backend, tuned):
                 loss = model(batch)
             loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
+            update(optimizer)
 
-    return Runner(work, data.tokens or sum(int(b["real"].sum()) for b in data.batches), evidence)
-
-
-def tuned(make: Callable[[], Any], data: Data, compiles: bool) -> dict[str, Build]:
-    eager = partial(trainer, make, data)
-    compiled = {"tuned stock, compiled": partial(eager, compiled=True)} if compiles else {}
-    return {"tuned stock": eager, **compiled}
+    for _ in range(2 if compiled and flash else 0):  # A graph is recorded on a shape's second call.
+        work()
+    tokens = data.tokens or sum(sample.sequences.tokens for sample in data.timed)
+    rounding = _HALF_PRECISION_ERROR if flash else 0
+    return Runner(work, tokens, evidence, lambda: remark, tolerance=rounding)
 
 
 def like_lengths(lengths: np.ndarray, size: int, count: int) -> list[np.ndarray]:

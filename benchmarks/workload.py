@@ -38,10 +38,9 @@ class Workload:
         sizes = ["base", "large"] if self.on_gpu else ["small", "base"]
         return [self.options.preset] if self.options.preset else sizes[: 2 - self.options.quick]
 
-    def compiles(self, even_on_a_cpu: bool) -> bool:
-        """A CPU takes minutes to compile a model and gains nothing, so only some cases show that."""
-        wanted = not (self.options.quick or self.options.no_compile)
-        return wanted and (self.on_gpu or even_on_a_cpu)
+    @property
+    def compiles(self) -> bool:
+        return not (self.options.quick or self.options.no_compile)
 
     @cached_property
     def texts(self) -> dict[str, list[str]]:

@@ -9,15 +9,18 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from engine.arguments import parse
+from engine.data.files import Reading
 from engine.data.lexicon import load_lexicon
 from engine.data.prepare import write_store
 from engine.data.sentences import ID, Recipe, sentence_splitter
-from engine.data.sources import Source
+from engine.data.sources import Source, find_source
 from engine.data.tokenizer import Tokenizer
 from engine.runtime.backend import Backend
+from engine.training import quiet
 
 from ..measure import ENGINE, Build, Case, Runner
-from ..workload import LENGTHS, Plan, Workload, on_host
+from ..workload import Plan, Workload, on_host
 
 
 def _prepare(documents: list[str], folder: Path, _: Backend) -> Runner:
@@ -44,8 +47,22 @@ def _stock(documents: list[str], model: Path, _: Backend) -> Runner:
     return Runner(work, len(ids), [ids[:1000]], warm=True)
 
 
+def _distinct_documents(flags: list[str]) -> list[str]:
+    """Up to 4 million characters with no sentence twice. Repeats would favour the engine's cache."""
+    (settings,), split = parse(["--phase=word", *flags]), sentence_splitter()
+    seen: set[str] = set()
+    documents, size = [], 0
+    for document in find_source(settings, Reading.of(settings, quiet)).documents():
+        new = [sentence for sentence in dict.fromkeys(split(document)) if sentence not in seen]
+        seen.update(new)
+        documents.append(" ".join(new))
+        if (size := size + len(document)) > 4_000_000:
+            break
+    return documents
+
+
 def _preparation(load: Workload, name: str) -> Case:
-    documents = [example.text for example in load.examples(LENGTHS[1])]
+    documents = _distinct_documents(next(iter(load.texts.values())))
     contenders: dict[str, Build] = {
         ENGINE: partial(_prepare, documents, load.folder),
         "Punkt and a fast tokenizer, no words marked": partial(
@@ -69,5 +86,5 @@ def _batches(load: Workload, name: str) -> Case:
 
 
 def plan(load: Workload) -> Plan:
-    yield "preparing 4,096 reviews", partial(_preparation, load)
+    yield f"preparing distinct sentences, {next(iter(load.texts))}", partial(_preparation, load)
     yield f"masked batches of 128, {next(iter(load.texts))}", partial(_batches, load)

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.ragged import Arrays
-
-from .. import ours, stock
+from .. import best_stock, ours, stock
 from ..measure import ENGINE, Build, Case
+from ..stock_models import Classifier
 from ..workload import LENGTHS, Plan, Workload, forward_flops, on_host
 
 
-def labelled_batch(phase: Any, rows: np.ndarray, length: int | None = None) -> Arrays:
+def labelled(phase: Any, rows: np.ndarray) -> stock.Sample:
     texts, labels = phase.encoded["train"]
-    return stock.pad(texts.take(rows), length) | {"labels": labels[rows]}
+    return stock.Sample(texts.take(rows), {"labels": labels[rows]})
 
 
 def exported(load: Workload, phase: Any) -> Path:
@@ -32,18 +31,14 @@ def _case(load: Workload, preset: str, length: str, size: int, name: str) -> Cas
     flags = ["--phase=finetune", load.labelled(length), f"--batch-size={size}"]
     flags.append(f"--model={load.model(preset) / 'model'}")
     phase = on_host(flags)
-    make, batch = partial(stock.Classifier, exported(load, phase)), partial(labelled_batch, phase)
+    make, batch = partial(Classifier, exported(load, phase)), partial(labelled, phase)
     rows, lengths = [phase.rows(step) for step in range(50)], phase.encoded["train"][0].lengths
     checked, pool = batch(rows[0][: ours.CHECKED]), np.concatenate(rows)
     grouped = [batch(pool[each]) for each in stock.like_lengths(lengths[pool], size, steps)]
     contenders: dict[str, Build] = {
         ENGINE: partial(ours.trainer, flags, steps, "encoder.embeddings.norm.weight"),
-        **stock.tuned(
-            make,
-            stock.Data(checked, list(map(batch, rows[:steps]))),
-            load.compiles(length == LENGTHS[0]),
-        ),
-        "length-grouped stock": partial(stock.trainer, make, stock.Data(checked, grouped)),
+        **best_stock.contenders(load, make, stock.Data(checked, list(map(batch, rows[:steps])))),
+        "batches sorted by length": partial(stock.trainer, make, stock.Data(checked, grouped)),
     }
     timed = lengths[pool[: size * steps]]
     flops = 3 * forward_flops(phase.model.encoder.shape, timed, len(timed))

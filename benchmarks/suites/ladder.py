@@ -1,55 +1,164 @@
-"""What each optimisation is worth to a word-phase step, added one at a time."""
+"""From padded stock to the engine's word-phase step, with one change on each rung."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
-from unittest import mock
 
-from torch import Tensor
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from engine.models import encoder, heads
+from engine.data.ragged import padded
+from engine.models import encoder, heads, layers
 from engine.runtime.backend import Backend
+from engine.runtime.loop import Loop
 
-from .. import plain
-from ..measure import ENGINE, Build, Case, Runner
+from .. import ours, plain, stock
+from ..best_stock import Tuner
+from ..measure import Build, Case, Runner
 from ..workload import Plan, Workload
-from .word import sentence_sizes, word_case
-
-_LOSSES = [(heads, "rtd_loss"), (heads, "mlm_loss_and_sample")]
-_ENCODER = [(heads, "bias_gelu"), (encoder, "bias_gelu"), (encoder, "dropout_add_layer_norm")]
+from .word import WATCHED, WordSteps, sentence_sizes
 
 
-def _first_id(logits: Tensor) -> Tensor:
-    return logits.new_zeros(len(logits)).long()
+class _JoinedProjections(nn.Module):
+    """Takes the place of `transformers`' self-attention, and calls the same attention function."""
+
+    def __init__(self, theirs: Any, attend: Callable[..., Any]) -> None:
+        super().__init__()
+        parts = theirs.query, theirs.key, theirs.value
+        self.weight = nn.Parameter(torch.cat([part.weight for part in parts]))
+        self.bias = nn.Parameter(torch.cat([part.bias for part in parts]))
+        self._heads, self._dropout, self._attend = (
+            theirs.num_attention_heads,
+            theirs.dropout.p,
+            attend,
+        )
+        self.is_causal = False
+
+    def forward(self, hidden: Tensor, attention_mask: Tensor, **_: Any) -> tuple[Tensor, None]:
+        qkv = F.linear(hidden, self.weight, self.bias).unflatten(2, (3, self._heads, -1))
+        dropout = self._dropout if self.training else 0.0
+        out, _ = self._attend(self, *qkv.permute(2, 0, 3, 1, 4), attention_mask, dropout=dropout)
+        return out.flatten(2), None
 
 
-def _rung(engine: Build, unfused: int, backend: Backend) -> Runner:
-    """The engine with no graphs, and with plain PyTorch in place of the first `unfused` ops."""
-    swapped: list[Any] = [*_ENCODER, *_LOSSES][:unfused]
-    for module, name in swapped:
-        setattr(module, name, getattr(plain, name))  # For the life of this contender's process.
-    with mock.patch.object(plain, "multinomial", _first_id):  # While the evidence is made.
-        return engine(replace(backend, graphs=False))
+def _joined(make: stock.Make, attention: str) -> nn.Module:
+    from transformers.models.electra import modeling_electra as electra
+
+    attend = electra.ALL_ATTENTION_FUNCTIONS.get_interface(
+        attention, electra.eager_attention_forward
+    )
+    model: nn.Module = make()
+    for part in list(model.modules()):
+        if isinstance(part, electra.ElectraAttention):
+            part.self = _JoinedProjections(part.self, attend)
+    return model
 
 
-def _no_graphs(backend: Backend) -> Runner:
-    raise RuntimeError("needs a GPU")
+def _stock_attention(options: dict[str, Any], backend: Backend) -> Callable[..., Tensor]:
+    """Packs the tokens into the rows that stock uses, for attention alone."""
+
+    @lru_cache(maxsize=1)  # Every layer of a step brings the same offsets.
+    def rows(offsets: Tensor, size: int) -> list[Tensor]:
+        lengths = offsets.diff().cpu().numpy()
+        grid = options["layout"](lengths[lengths > 0])
+        grid["places"] = padded(grid["places"], size)
+        return list(backend.put({n: grid[n] for n in ("tokens0", "mask0", "places")}).values())
+
+    def attend(qkv: Tensor, offsets: Tensor, *, dropout: float, **_: Any) -> Tensor:
+        (tokens, mask, places), sdpa = rows(offsets, len(qkv)), options["attention"] == "sdpa"
+        return plain.packed_attention(qkv, tokens, mask, places, dropout, sdpa)
+
+    return attend
+
+
+def _whole_last_layer(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def whole(
+        self: Any, batch: layers.Batch, dtype: torch.dtype, rows: Tensor | None = None
+    ) -> Tensor:
+        states = forward(self, batch, dtype)
+        return states if rows is None else states.index_select(0, rows)
+
+    return whole
+
+
+def _dense_lookup(self: layers.Table, ids: Tensor) -> Tensor:
+    return F.embedding(ids, self.weight, self.pad)
+
+
+def _random_dropout(x: Tensor, p: float, keys: Tensor | None, site: int) -> Tensor:
+    return F.dropout(x, p, training=keys is not None)
+
+
+_FLAT_ADAMW, _COPIES, _GRAPHS = "flat AdamW", "bf16 copies in place of autocast", "CUDA graphs"
+
+
+def _changes(
+    attention: Callable[..., Tensor] | None = None,
+) -> dict[str, list[tuple[Any, str, Any]]]:
+    """The engine's changes in the order of the rungs, each with the replacements that undo it."""
+    return {
+        "last layer for masked tokens only": [
+            (encoder.Encoder, "forward", _whole_last_layer(encoder.Encoder.forward))
+        ],
+        _FLAT_ADAMW: [],
+        "gradients for used embeddings only": [(layers.Table, "forward", _dense_lookup)],
+        _COPIES: [],
+        "fused generator loss": [(heads, "mlm_loss_and_sample", plain.mlm_loss_and_sample)],
+        "fused detection loss": [(heads, "rtd_loss", plain.rtd_loss)],
+        "variable-length attention": [(encoder, "varlen_attention", attention)],
+        "fused dropout and LayerNorm": [
+            (encoder, "dropout_add_layer_norm", plain.dropout_add_layer_norm),
+            (encoder, "dropped", _random_dropout),
+        ],
+        "fused bias and GELU": [(part, "bias_gelu", plain.bias_gelu) for part in (encoder, heads)],
+        _GRAPHS: [],
+    }
+
+
+def _engine(steps: WordSteps, packing: dict[str, Any], made: int, backend: Backend) -> Runner:
+    """The engine with only its first `made` changes."""
+    undone = dict(list(_changes(_stock_attention(packing, backend)).items())[made:])
+    if _GRAPHS not in undone and not backend.on_gpu:
+        raise RuntimeError("needs a GPU")
+    for owner, name, replacement in (each for listed in undone.values() for each in listed):
+        setattr(owner, name, replacement)  # For the life of this contender's process.
+    dtype = torch.float32 if _COPIES in undone else backend.dtype
+    phase = ours.phase_of(steps.flags, replace(backend, dtype=dtype, graphs=_GRAPHS not in undone))
+    if _FLAT_ADAMW in undone:
+        update: Callable[[], object] = partial(stock.update, stock.adamw(phase.model))
+    else:
+        update = partial(Loop(phase).optimizer.step, phase.settings.lr, 1)
+    evidence, loss = ours.evidence(phase, WATCHED), phase.loss
+    if _COPIES in undone:
+        phase.loss = stock.autocast(backend)(loss)
+    batches = [phase.batch(step) for step in range(len(steps.data.timed))]  # As stock gets them.
+
+    def work() -> None:
+        for batch in batches:
+            phase.train(batch)
+            update()
+
+    return Runner(work, sum(batch.tokens for batch in batches), evidence)
 
 
 def _case(load: Workload, preset: str, name: str) -> Case:
-    text = next(iter(load.texts.values()))
-    case = word_case(load, preset, text, *sentence_sizes(load, preset), False, name)
-    engine = case.contenders[ENGINE]
-    rungs: dict[str, Build] = {
-        "tuned stock": case.contenders["tuned stock"],
-        "+ no padding, flat AdamW": partial(_rung, engine, len(_ENCODER + _LOSSES)),
-        "+ fused losses": partial(_rung, engine, len(_ENCODER)),
-        "+ fused encoder": partial(_rung, engine, 0),
-        "+ CUDA graphs": engine if load.on_gpu else _no_graphs,
-    }
-    return replace(case, contenders=rungs)
+    steps = WordSteps(load, preset, next(iter(load.texts.values())), *sentence_sizes(load, preset))
+    tuner = Tuner(load, steps.make, steps.data)
+    packing = tuner.packed()
+    attention = packing["attention"]
+    rungs: dict[str, Build] = {"padded stock": tuner.build({})}
+    if attention != "sdpa":
+        rungs[f"+ {attention} attention in place of SDPA"] = tuner.build({"attention": attention})
+    rungs["+ packed rows"] = tuner.build(packing)
+    joined = Tuner(load, partial(_joined, steps.make, attention), steps.data)
+    rungs["+ one product for q, k and v"] = joined.build(packing | {"remark": ""})
+    for made, change in enumerate(["our model: rows for attention only", *_changes()]):
+        rungs[f"+ {change}"] = partial(_engine, steps, packing, made)
+    return Case(name, "tokens", rungs, steps.flops)
 
 
 def plan(load: Workload) -> Plan:

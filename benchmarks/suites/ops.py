@@ -14,7 +14,7 @@ from torch import Tensor
 import sentiwsp_kernels
 from engine.runtime.backend import Backend
 
-from .. import plain
+from .. import layouts, plain
 from ..measure import ENGINE, Build, Case, Runner
 from ..workload import Plan, Workload
 
@@ -22,7 +22,7 @@ _VOCABULARY = 30_522
 Call = tuple[list[Tensor], dict[str, Any]]
 
 
-def _arguments(op: str, rows: int, width: int, fused: bool, backend: Backend) -> Call:
+def _arguments(op: str, rows: int, width: int, function: Any, backend: Backend) -> Call:
     def floats(*shape: int, scale: float = 1, dtype: torch.dtype = backend.dtype) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=backend.device).mul_(scale).requires_grad_()
 
@@ -46,10 +46,18 @@ def _arguments(op: str, rows: int, width: int, fused: bool, backend: Backend) ->
     # Sentences of about Wikipedia's lengths, cut off at `rows` tokens.
     qkv, ends = floats(rows, 3, width // 64, 64), torch.empty(rows).log_normal_(3.2, 0.5)
     offsets = F.pad(ends.clamp(4, 128).int().cumsum(0), (1, 0)).clamp_max(rows).unique()
-    if fused:
+    if function is None:
         return [qkv, offsets.to(backend.device)], {"dropout": 0.1}
-    real = (torch.arange(int(offsets.diff().max())) < offsets.diff()[:, None]).to(backend.device)
-    return [qkv, real.flatten().nonzero()[:, 0], real], {"dropout": 0.1}
+    if function is _flash:
+        options = {"longest": int(offsets.diff().max()), "dropout": 0.1}
+        return [qkv, offsets.to(backend.device, torch.int32)], options
+    packed = backend.put(layouts.pack(offsets.diff().numpy(), 64))
+    return [qkv, packed["tokens0"], packed["mask0"], packed["places"]], {"dropout": 0.1}
+
+
+def _flash(qkv: Tensor, offsets: Tensor, longest: int, dropout: float) -> Tensor:
+    q, k, v = qkv.unbind(1)
+    return plain.flash_attention(q, k, v, offsets, longest, dropout)
 
 
 def _linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
@@ -80,15 +88,19 @@ _PEERS: dict[str, dict[str, Callable[..., Tensor]]] = {
         "cut-cross-entropy, no bias or sample": _cut,
     },
     "info_nce": {"inf-cl": _inf_cl},
+    "varlen_attention": {
+        "eager, without SDPA": partial(plain.packed_attention, sdpa=False),
+        "flash attention": _flash,
+    },
 }
 
 
 def _runner(
     op: str, rows: int, width: int, function: Any, compiled: bool, backend: Backend
 ) -> Runner:
-    if function in (_liger, _cut, _inf_cl) and not backend.on_gpu:
+    if function in (_liger, _cut, _inf_cl, _flash) and not backend.on_gpu:
         raise RuntimeError("needs a GPU")
-    tensors, options = _arguments(op, rows, width, function is None, backend)
+    tensors, options = _arguments(op, rows, width, function, backend)
     function = function or getattr(sentiwsp_kernels, op)
     leaves = [t for t in (*tensors, *options.values()) if getattr(t, "requires_grad", False)]
     upstream: list[Tensor] = []
@@ -110,10 +122,12 @@ def _runner(
 
 
 def _case(load: Workload, op: str, rows: int, width: int, name: str) -> Case:
-    runner, eager = partial(_runner, op, rows, width), getattr(plain, op, plain.padded_attention)
+    runner, eager = partial(_runner, op, rows, width), getattr(plain, op, plain.packed_attention)
     contenders: dict[str, Build] = {ENGINE: partial(runner, None, False)}
     contenders["eager"] = partial(runner, eager, False)
-    if load.compiles(rows < 32_768):
+    if load.compiles and (
+        load.on_gpu or rows < 32_768 or op == "rtd_loss"
+    ):  # Else a CPU takes minutes.
         contenders["torch.compile"] = partial(runner, eager, True)
     contenders |= {peer: partial(runner, call, False) for peer, call in _PEERS.get(op, {}).items()}
     others = {"mlm_loss_and_sample": _VOCABULARY, "info_nce": rows}.get(op, 0)

@@ -13,18 +13,28 @@ from transformers import AutoTokenizer, pipeline
 
 from engine.inference import Model
 from engine.models.classifiers import Labeller
+from engine.phases.classify import CLOSE_CALL
 from engine.runtime.backend import Backend
 
-from .. import ours, stock
+from .. import ours
 from ..measure import ENGINE, Build, Case, Runner
+from ..stock_models import Classifier
 from ..workload import LENGTHS, Plan, Workload, forward_flops, on_host
 from .finetune import exported
+
+_SURE, _UNSURE = 3.0, 0.01  # With the second, every text is a close call: the engine's worst case.
 
 
 def _engine(folder: Path, texts: list[str], backend: Backend) -> Runner:
     exact = Model.open(str(folder), str(backend.device), "fp32").scores(texts[: ours.CHECKED])
     model = Model(str(folder), Labeller.open(str(folder)), backend)
-    return Runner(lambda: model.predict(texts), len(texts), [exact])
+
+    def scored_twice() -> str:
+        gaps = np.abs(np.diff(np.log(model.scores(texts))))
+        return f"{(gaps < CLOSE_CALL).mean():.0%} close calls"
+
+    remark = str if backend.dtype == torch.float32 else scored_twice
+    return Runner(lambda: model.predict(texts), len(texts), [exact], remark)
 
 
 def _pipeline(folder: Path, texts: list[str], half: bool, backend: Backend) -> Runner:
@@ -45,7 +55,7 @@ def _pipeline(folder: Path, texts: list[str], half: bool, backend: Backend) -> R
 
 
 def _sorted_loop(folder: Path, texts: list[str], backend: Backend) -> Runner:
-    model = stock.Classifier(folder).model.to(backend.device)
+    model = Classifier(folder).model.to(backend.device)
     tokenizer, budget = AutoTokenizer.from_pretrained(folder), 32_768 if backend.on_gpu else 1024
 
     @torch.inference_mode()
@@ -65,10 +75,10 @@ def _sorted_loop(folder: Path, texts: list[str], backend: Backend) -> Runner:
 
 
 @torch.no_grad()
-def _spread_logits(phase: Any, texts: list[str]) -> None:
-    """Random weights make every text a close call, which the engine scores again in fp32.
+def _spread_logits(phase: Any, texts: list[str], deviation: float) -> None:
+    """Gives the gap between the two logits a mean of 0 and that deviation.
 
-    This gives the gap between the two logits a mean of 0 and a deviation of 3, like a trained model.
+    The engine scores a close call again in fp32, so its speed depends on how sure the model is.
     """
     packed = phase.labeller.tokenizer.encode(texts, None, 512).packed(phase.backend.round_tokens)
     gaps, out = (
@@ -77,13 +87,15 @@ def _spread_logits(phase: Any, texts: list[str]) -> None:
     )
     out.bias[1] -= gaps.mean()
     for weight in out.parameters():
-        weight.mul_(3 / gaps.std())
+        weight.mul_(deviation / gaps.std())
 
 
-def _case(load: Workload, preset: str, length: str, count: int, name: str) -> Case:
+def _case(
+    load: Workload, preset: str, length: str, count: int, deviation: float, name: str
+) -> Case:
     phase = on_host(["--phase=finetune", f"--model={load.model(preset) / 'model'}"])
     sample = [example.text for example in load.examples(length)]
-    _spread_logits(phase, sample[:16])
+    _spread_logits(phase, sample[:16], deviation)
     folder, texts = exported(load, phase), sample[:count]
     contenders: dict[str, Build] = {
         ENGINE: partial(_engine, folder, texts),
@@ -98,6 +110,13 @@ def _case(load: Workload, preset: str, length: str, count: int, name: str) -> Ca
 
 def plan(load: Workload) -> Plan:
     preset, many = load.presets[0], 2048 if load.on_gpu else 128 if load.options.quick else 256
-    for length, count in ((LENGTHS[0], many), (LENGTHS[1], many // 8), (LENGTHS[0], 1)):
+    cases = [
+        (LENGTHS[0], many, _SURE),
+        (LENGTHS[0], many, _UNSURE),
+        (LENGTHS[1], many // 8, _SURE),
+        (LENGTHS[0], 1, _SURE),
+    ]
+    for length, count, deviation in cases:
         texts = f"{count:,} {length}" if count > 1 else "one short text"
-        yield f"{preset}, {texts}", partial(_case, load, preset, length, count)
+        name = f"{preset}, {texts}, logits scaled to ±{deviation:g}"
+        yield name, partial(_case, load, preset, length, count, deviation)

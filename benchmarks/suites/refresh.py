@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.data.ragged import Ragged
-from engine.mining.search import choose_search
+from engine.mining.search import choose_search, has_faiss
 from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 
-from .. import ours, stock
+from .. import layouts, ours, stock
 from ..measure import ENGINE, Build, Case, Runner
+from ..stock_models import Sentence, first_states
 from ..workload import Plan, Workload, forward_flops
 
-_BATCH = 32
+_BATCH, _WIDTH = 32, 768
 
 
 def _engine(flags: list[str], backend: Backend) -> Runner:
@@ -37,12 +38,12 @@ def _engine(flags: list[str], backend: Backend) -> Runner:
 
 
 def _stock(folder: Path, corpus: Ragged, queries: Ragged, sort: bool, backend: Backend) -> Runner:
-    encoder, size = stock.Sentence(folder).encoder.to(backend.device), 512 if backend.on_gpu else 32
+    encoder, size = Sentence(folder).encoder.to(backend.device), 512 if backend.on_gpu else 32
 
     @torch.inference_mode()
     def states(texts: Ragged) -> Tensor:
-        batch = backend.put(stock.pad(texts, None if sort else 128))
-        return encoder(batch["ids"], batch["real"]).last_hidden_state[:, 0].float()
+        layout = partial(layouts.pad, width=0 if sort else 128)
+        return first_states(encoder, backend.put(stock.Sample(texts).laid_out(layout))).float()
 
     def embed(texts: Ragged) -> Tensor:
         order = np.argsort(texts.lengths) if sort else np.arange(len(texts))
@@ -53,7 +54,7 @@ def _stock(folder: Path, corpus: Ragged, queries: Ragged, sort: bool, backend: B
     encoder.to(backend.dtype)
     # The authors search on the host. The sorted loop gets the device.
     where = backend.device if sort else torch.device("cpu")
-    search = choose_search("auto", where, len(corpus), evidence.shape[1], None, 1)
+    search = choose_search("auto", where, len(corpus), evidence.shape[1])
 
     def work() -> None:
         search.build(embed(corpus).to(where))
@@ -98,16 +99,46 @@ def _phase(flags: list[str], backend: Backend) -> Runner:
         waiting[0] = sum(waits[1:]) / (time.perf_counter() - began)
 
     work()
-    evidence = [phase.windows.negatives(phase.steps - 1).copy()] if not backend.on_gpu else []
+    evidence = [phase.windows.negatives(phase.steps - 1).copy()]
     return Runner(work, phase.steps, evidence, lambda: f"waits {waiting[0]:.1%}", warm=True)
 
 
 def _whole_phase(load: Workload, preset: str, sentences: int, window: int, name: str) -> Case:
-    """On a GPU the order of atomic sums varies, so two runs' negatives can't be compared."""
     flags = [*_flags(load, sentences), f"--steps={4 * window}", f"--refresh-every={window}"]
     flags.append(f"--model={load.model(preset) / 'model'}")
     stopping = partial(_phase, [*flags, "--no-overlap"])
     return Case(name, "steps", {ENGINE: partial(_phase, flags), "stop and refresh": stopping})
+
+
+def _search(choice: str, size: int, count: int, backend: Backend) -> Runner:
+    if choice == "faiss" and not has_faiss(backend.device):
+        raise RuntimeError("FAISS is not installed for this device")
+    dtype = torch.float16 if backend.on_gpu else torch.float32
+    bank = torch.randn(size, _WIDTH, device=backend.device, dtype=dtype)
+    search, queries = choose_search(choice, backend.device, size, _WIDTH), bank[:count]
+    search.build(bank)
+    scores = (bank[search(queries, 101)].float() * queries[:, None]).sum(2)
+
+    def host_held() -> str:
+        """A search that holds the host until the device is done can't overlap with training."""
+        began = time.perf_counter()
+        search(queries, 101)
+        queued = time.perf_counter() - began
+        backend.synchronize()
+        return f"holds the host {queued / (time.perf_counter() - began):.0%} of the time"
+
+    remark = host_held if backend.on_gpu else str
+    return Runner(lambda: search(queries, 101), count, [scores], remark, warm=True)
+
+
+def _large_search(load: Workload, size: int, name: str) -> Case:
+    """One slice of a refresh's queries, in each of the two exact searches."""
+    count = 1024 if load.on_gpu else 256
+    searches: dict[str, Build] = {
+        "exact PyTorch": partial(_search, "torch", size, count),
+        "FAISS": partial(_search, "faiss", size, count),
+    }
+    return Case(name, "queries", searches)
 
 
 def plan(load: Workload) -> Plan:
@@ -119,3 +150,5 @@ def plan(load: Workload) -> Plan:
     )
     preset, window = (preset, 32) if load.on_gpu else ("tiny", 4)
     yield f"{preset}, a phase of 4 windows", partial(_whole_phase, load, preset, sentences, window)
+    size = 50_000 if load.options.quick and not load.on_gpu else 500_000
+    yield f"search among {size:,} × {_WIDTH}", partial(_large_search, load, size)

@@ -6,8 +6,9 @@ from functools import partial
 
 from engine.data.ragged import Ragged
 
-from .. import ours, stock
+from .. import best_stock, ours, stock
 from ..measure import ENGINE, Case
+from ..stock_models import Sentence
 from ..workload import Plan, Workload, forward_flops
 
 
@@ -21,14 +22,10 @@ def _case(load: Workload, preset: str, size: int, hard: bool, name: str) -> Case
     drawn = [phase.sequences(step) for step in range(steps)]
     with ours.checking(phase):
         drawn.append(phase.sequences(0))
-    *batches, checked = [stock.pad(sequences) | {"sentences": ids} for sequences, ids in drawn]
+    *batches, checked = [stock.Sample(sequences, {"sentences": ids}) for sequences, ids in drawn]
     timed = Ragged.join([sequences for sequences, _ in drawn[:-1]])
     engine = partial(ours.trainer, [*flags, f"--model={folder}"], steps, "embeddings.norm.weight")
-    others = stock.tuned(
-        partial(stock.Sentence, folder),
-        stock.Data(checked, batches),
-        load.compiles(preset == load.presets[0] and not hard),
-    )
+    others = best_stock.contenders(load, partial(Sentence, folder), stock.Data(checked, batches))
     flops = forward_flops(load.shape(preset), timed.lengths, len(timed))
     return Case(name, "tokens", {ENGINE: engine, **others}, 3 * flops / timed.tokens, 1e-2)
 

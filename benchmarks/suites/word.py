@@ -8,8 +8,9 @@ import numpy as np
 
 from engine.data.ragged import Ragged
 
-from .. import ours, stock
-from ..measure import DEFAULT_ALLOCATOR, ENGINE, Build, Case
+from .. import best_stock, layouts, ours, stock
+from ..measure import ENGINE, Build, Case
+from ..stock_models import Word
 from ..workload import Plan, Workload, forward_flops
 
 WATCHED = "discriminator.embeddings.norm.weight"
@@ -25,36 +26,44 @@ def _flops(load: Workload, preset: str, sentences: Ragged) -> float:
     return 3 * (encoders + 2 * heads) / sentences.tokens
 
 
-def word_case(
-    load: Workload, preset: str, text: list[str], size: int, steps: int, every: bool, name: str
-) -> Case:
-    """`every` baseline, or tuned stock alone."""
-    flags, folder = ["--phase=word", *text, f"--batch-size={size}"], load.model(preset)
-    phase = load.batches(flags)
-    batches = [phase.masked(step) for step in range(50 if every else steps)]
-    with ours.checking(phase):
-        checked = stock.pad(phase.masked(0))
-    timed, make = Ragged.join(batches[:steps]), partial(stock.Word, folder)
-    data = stock.Data(checked, [stock.pad(batch) for batch in batches[:steps]])
-    engine = partial(ours.trainer, [*flags, f"--model={folder / 'model'}"], steps, WATCHED)
-    contenders: dict[str, Build] = {
-        ENGINE: engine,
-        **stock.tuned(make, data, load.compiles(every and preset == load.presets[0])),
+class WordSteps:
+    """The engine's flags for some steps on `text`, and the same batches for stock."""
+
+    def __init__(self, load: Workload, preset: str, text: list[str], size: int, count: int) -> None:
+        flags, folder = ["--phase=word", *text, f"--batch-size={size}"], load.model(preset)
+        self.flags, self.make = [*flags, f"--model={folder / 'model'}"], partial(Word, folder)
+        phase = load.batches(flags)
+        self.pool = [phase.masked(step) for step in range(50)]
+        with ours.checking(phase):
+            checked = stock.Sample(phase.masked(0))
+        self.data = stock.Data(checked, [stock.Sample(batch) for batch in self.pool[:count]])
+        self.flops = _flops(load, preset, Ragged.join(self.pool[:count]))
+
+
+def _other_recipes(steps: WordSteps) -> dict[str, Build]:
+    """These are not best stock: one takes other batches, and the other is not tuned at all."""
+    checked, timed, pool = steps.data.checked, steps.data.timed, Ragged.join(steps.pool)
+    alike = stock.like_lengths(pool.lengths, len(steps.pool[0]), len(timed))
+    grouped = stock.Data(checked, [stock.Sample(pool.take(rows)) for rows in alike])
+    # The authors' steps all have one shape, so one step stands for the mean of them.
+    one = stock.Data(checked, timed[:1], sum(each.sequences.tokens for each in timed) / len(timed))
+    authors, to_128 = partial(steps.make, authors=True), partial(layouts.pad, width=128)
+    return {
+        "batches sorted by length": partial(stock.trainer, steps.make, grouped),
+        "the authors' recipe": partial(stock.trainer, authors, one, layout=to_128, tuned=False),
     }
-    if every and not (load.on_gpu or load.options.quick):
-        contenders[DEFAULT_ALLOCATOR] = contenders["tuned stock"]
-    if every:
-        pool = Ragged.join(batches)
-        grouped = [stock.pad(pool.take(r)) for r in stock.like_lengths(pool.lengths, size, steps)]
-        contenders["length-grouped stock"] = partial(
-            stock.trainer, make, stock.Data(checked, grouped)
-        )
-        # Its steps all have one shape, so one step stands for the mean of them.
-        one = stock.Data(checked, [stock.pad(batches[0], 128)], timed.tokens / steps)
-        contenders["the authors' recipe"] = partial(
-            stock.trainer, partial(make, True), one, tuned=False
-        )
-    return Case(name, "tokens", contenders, _flops(load, preset, timed))
+
+
+def _case(
+    load: Workload, preset: str, text: list[str], size: int, count: int, others: bool, name: str
+) -> Case:
+    steps = WordSteps(load, preset, text, size, count)
+    contenders: dict[str, Build] = {
+        ENGINE: partial(ours.trainer, steps.flags, count, WATCHED),
+        **best_stock.contenders(load, steps.make, steps.data),
+        **(_other_recipes(steps) if others else {}),
+    }
+    return Case(name, "tokens", contenders, steps.flops)
 
 
 def sentence_sizes(load: Workload, preset: str) -> tuple[int, int]:
@@ -67,11 +76,11 @@ def sentence_sizes(load: Workload, preset: str) -> tuple[int, int]:
 def plan(load: Workload) -> Plan:
     first_text = next(iter(load.texts.values()))
     for preset in load.presets:
-        case, (size, steps) = partial(word_case, load, preset), sentence_sizes(load, preset)
+        case, (size, steps) = partial(_case, load, preset), sentence_sizes(load, preset)
         for corpus, text in load.texts.items():
             yield (
                 f"{preset}, {corpus}, batch {size}",
-                partial(case, text, size, steps, text is first_text),
+                partial(case, text, size, steps, text is first_text and preset == load.presets[0]),
             )
         for length in (
             (128, 512) if preset == load.presets[0] and not load.options.quick else (128,)

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import publish, quality, tables
 from benchmarks.__main__ import main
-from benchmarks.measure import ENGINE, Case, Runner, measure
+from benchmarks.measure import ENGINE, PADDED, STOCK, Case, Runner, measure
 from benchmarks.options import SPEED, parse_options
 from benchmarks.tasks import write_corpus
 from benchmarks.workload import Workload
@@ -37,20 +37,50 @@ def test_a_baseline_that_fails_or_differs_is_listed_with_the_reason():
 
 
 @pytest.mark.parametrize("name", [n for n in SPEED if n not in ("ladder", "data")])
-def test_the_engine_and_its_first_baseline_agree(name, tmp_path):
+def test_the_engine_and_its_baselines_agree(name, tmp_path):
     suite = pytest.importorskip(f"benchmarks.suites.{name}")
     title, make = next(
         suite.plan(Workload(parse_options(["--quick", "--preset=tiny"]), False, tmp_path))
     )
     case = make(title)
     runners = []
-    for build in list(case.contenders.values())[:2]:
-        torch.manual_seed(0)
-        runners.append(build(Backend.choose("cpu")))
-    ours, theirs = runners
-    assert ours.units == theirs.units and ours.evidence
-    for actual, expected in zip(ours.evidence, theirs.evidence, strict=True):
-        assert_close(actual, expected, case.tolerance)
+    for number, (contender, build) in enumerate(case.contenders.items()):
+        if number < 2 or contender.startswith(STOCK):
+            torch.manual_seed(0)
+            runners.append(build(Backend.choose("cpu")))
+    ours, *others = runners
+    assert len(others) == (3 if name in ("word", "sentence", "finetune", "bilstm") else 1)
+    for theirs in others:
+        assert ours.units == theirs.units and ours.evidence
+        for actual, expected in zip(ours.evidence, theirs.evidence, strict=True):
+            assert_close(actual, expected, case.tolerance)
+
+
+def test_the_first_ratio_is_against_the_fastest_stock():
+    rates = {
+        ENGINE: 12,
+        f"{STOCK}packed": 8,
+        PADDED: 3,
+        f"{STOCK}compiled": 10,
+        "other batches": 11,
+    }
+    results = {name: {"rate": rate} for name, rate in rates.items()}
+    case = {"benchmark": "word", "name": "case", "unit": "tokens", "results": results}
+    assert tables.summary_rows([case])[1][2:] == ["1.20×", "4.00×", "compiled"]
+    results[f"{STOCK}compiled"] = {"failed": "out of memory"}
+    assert tables.summary_rows([case])[1][2:] == [
+        "1.50×",
+        "4.00×",
+        "packed (1 of the ways did not run)",
+    ]
+
+
+def test_the_command_prints_both_ratios(capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.machine.matrix_rate", lambda *_: 1e11)
+    main(["sentence", "--quick", "--preset=tiny", "--device=cpu", "--case=warm-up"])
+    printed = capsys.readouterr().out
+    assert "against best stock | against padded stock" in printed
+    assert printed.splitlines()[-1].count("×") == 2 and "neither tuned nor compiled" in printed
 
 
 def test_results_go_to_json_with_the_machine(tmp_path, capsys, monkeypatch):
@@ -58,14 +88,13 @@ def test_results_go_to_json_with_the_machine(tmp_path, capsys, monkeypatch):
     main(["ladder", "--quick", "--preset=tiny", "--device=cpu", f"--json={tmp_path}/a.json"])
     stored = json.loads((tmp_path / "a.json").read_text())
     assert "torch" in stored["machine"]["versions"] and stored["machine"]["hardware"]
-    assert ["rate" in result for result in stored["cases"][0]["results"].values()] == [True] * 4 + [
-        False
-    ]
+    *rungs, graphs = stored["cases"][0]["results"].values()
+    assert len(rungs) == 14 and all("rate" in rung for rung in rungs) and "failed" in graphs
     assert "not run: needs a GPU" in capsys.readouterr().out
 
 
 def test_the_docs_hold_the_committed_results():
-    pages = [page.read_text("utf-8") for page in publish.DOCS.glob("*.md")]
+    pages = [page.read_text("utf-8") for page in publish.PAGES]
     assert any("<!-- speed" in page for page in pages) and all(
         publish.filled(p) == p for p in pages
     )
