@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from benchmarks.stock import pad
 from engine.models.names import their_names
 
 from ..support import assert_close, gradients, loop_of, metrics, run
@@ -16,7 +15,11 @@ FAMILIES = {"electra": "electra-discriminator", "bert": "bert", "roberta": "robe
 
 
 def tensors(sequences, pad_id=0):
-    batch = {name: torch.from_numpy(values) for name, values in pad(sequences).items()}
+    real = torch.arange(sequences.lengths.max()) < torch.from_numpy(sequences.lengths)[:, None]
+    batch = {"real": real}
+    for name, values in sequences.columns.items():
+        flat = torch.from_numpy(values).long() if values.dtype.kind == "i" else torch.tensor(values)
+        batch[name] = flat.new_zeros(real.shape).masked_scatter(real, flat)
     return batch | {"ids": batch["ids"].masked_fill(~batch["real"], pad_id)}
 
 
