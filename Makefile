@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# FAISS's GPU wheel is for x86-64 Linux. On a login node that has no GPU, pass FAISS=gpu.
-FAISS ?= $(shell [ "$$(uname -sm)" = "Linux x86_64" ] && nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+# FAISS's GPU wheel is for x86-64 Linux. It serves CPU runs too, so once installed it stays.
+# On a login node that has no GPU, pass FAISS=gpu.
+HAS_GPU = [ "$$(uname -sm)" = "Linux x86_64" ] && nvidia-smi -L >/dev/null 2>&1
+FAISS ?= $(shell { [ -e .venv/faiss-gpu ] || { $(HAS_GPU); }; } && echo gpu || echo cpu)
 
 .PHONY: train test lint pins setup gpu-check
 

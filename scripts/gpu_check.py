@@ -145,7 +145,11 @@ def plan(on_gpu: bool, folder: Path) -> tuple[list[Step], list[Step], list[Step]
     )
     checking = [
         Step("doctor", _python(f"-m engine.doctor --device {device}")),
-        Step("tests", _python(f"-m pytest {tests} -q -rfEs --tb=short -p no:cacheprovider")),
+        Step(
+            "tests",
+            _python(f"-m pytest {tests} -q -rfEs --tb=short -p no:cacheprovider"),
+            ("passed",),
+        ),
         train("word", f"--phase word {model} --steps 40 --profile"),
         train("sentence", f"--phase sentence {model} {mining}", *refresher),
         train("finetune", f"--phase finetune {model} --steps 40"),

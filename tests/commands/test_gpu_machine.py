@@ -25,15 +25,29 @@ def program(folder, name, script):
 
 
 @pytest.mark.parametrize(
-    ("machine", "gpus", "faiss"),
-    [("x86_64", 0, "gpu"), ("x86_64", 1, "cpu"), ("aarch64", 0, "cpu")],
+    ("machine", "has_gpu", "installed", "faiss"),
+    [
+        ("x86_64", True, "cpu", "gpu"),
+        ("x86_64", False, "cpu", "cpu"),
+        ("x86_64", False, "gpu", "gpu"),
+        ("aarch64", True, "cpu", "cpu"),
+    ],
 )
-def test_make_installs_the_faiss_that_fits(machine, gpus, faiss, tmp_path):
-    program(tmp_path, "nvidia-smi", f"exit {gpus}")
+def test_make_installs_the_faiss_that_fits(machine, has_gpu, installed, faiss, tmp_path):
+    for file in [
+        ROOT / "Makefile",
+        ROOT / "pyproject.toml",
+        ROOT / "setup.py",
+        *ROOT.glob("req*.txt"),
+    ]:
+        shutil.copy(file, tmp_path)
+    (tmp_path / ".venv").mkdir()
+    (tmp_path / f".venv/faiss-{installed}").touch()
+    program(tmp_path, "nvidia-smi", "true" if has_gpu else "false")
     program(tmp_path, "uname", f"echo Linux {machine}")
     environment = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    command = ["make", "--dry-run", "--always-make", "train"]
-    planned = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    command = ["make", "--dry-run", "train"]
+    planned = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert f"-r requirements-{faiss}.txt" in planned
     assert f"\nfaiss-{faiss}==" in (ROOT / f"requirements-{faiss}.txt").read_text()
     assert "faiss-" not in (ROOT / "requirements.txt").read_text()

@@ -79,6 +79,8 @@ def test_an_index_reports_its_recall(where):
     for index in ("IVF4096,Flat", "nonsense"):
         with pytest.raises(UserError, match=f"--index {index}"):
             Refresher(2000, 16, device=where, index=index)
+    with pytest.raises(UserError, match="needs 16 sentences to train on, and there are 10"):
+        Refresher(2000, 16, device=where, index="IVF16,Flat", ids=np.arange(2000) % 10)
 
 
 def test_what_cannot_work_is_refused():
