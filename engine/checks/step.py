@@ -35,11 +35,11 @@ FAISS = "FAISS", "--search torch"
 Part = tuple[str, str]
 
 _SAME = 1e-2  # Between two computations in fp32, or two launches of the same kernels.
-# bf16 usually moves a gradient by a few percent. In the sentence phase it can move a real BERT's by
-# tens of percent, so past this the measure is how far the PyTorch forms move it in bf16.
-_USUAL_IN_BF16 = 5e-2
+# bf16 usually moves a gradient by a few percent, so past this the limit is three times what it
+# costs the PyTorch forms. In an unlucky batch of the sentence phase, that is tens of percent for a
+# pre-trained BERT. Such a batch could hide a fault, so others are tried.
+_USUAL_IN_BF16, _UNLUCKY, _TRIES = 5e-2, 0.3, 4
 _NEVER = 0.75  # A missing gradient has an error of 1, and a negated one of 2.
-_TRIES = 3  # Rounding can be unlucky in one batch, but a fault shows in all of them.
 
 
 def _refusal(part: Part, finding: str) -> UserError:
@@ -134,7 +134,7 @@ class _Steps:
 
     def check_eager(self) -> float:
         """Returns the error that was accepted."""
-        dtype = self._backend.dtype
+        dtype, tried = self._backend.dtype, []
         for step in range(min(self._phase.steps, _TRIES)):
             exact = self._plain(step, torch.float32)
             error, where = self._eager(step).error(exact)
@@ -142,8 +142,12 @@ class _Steps:
             if dtype != torch.float32 and self._anywhere(error > allowed):
                 rounding = self._plain(step, dtype).error(exact)[0]
                 allowed = min(max(allowed, 3 * rounding), _NEVER)
-            if not self._anywhere(error > allowed):
+            if not self._anywhere(error > min(allowed, _UNLUCKY)):
                 return error
+            tried.append((rounding, error, allowed, where))
+        rounding, error, allowed, where = min(tried)  # The batch that rounding disturbs least.
+        if not self._anywhere(error > allowed):
+            return error
         part = KERNELS if self._triton and rounding <= _NEVER else PRECISION
         raise _refusal(part, f"{where} differs from plain fp32 PyTorch by {error:.1%}")
 

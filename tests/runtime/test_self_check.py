@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from engine.checks import step
 from engine.checks.step import check_run
 from engine.errors import UserError
 from engine.mining import search
@@ -42,9 +43,9 @@ def test_ranks_check_together(flags, tmp_path):
 def test_a_frozen_host_value_names_the_graphs(flags, graphed, monkeypatch):
     batch, loss = WordPhase.batch, WordPhase.loss
 
-    def remembering(self, step):
-        self.factor = 1 + step
-        return batch(self, step)
+    def remembering(self, number):
+        self.factor = 1 + number
+        return batch(self, number)
 
     monkeypatch.setattr(WordPhase, "batch", remembering)
     monkeypatch.setattr(WordPhase, "loss", lambda self, given: loss(self, given) * self.factor)
@@ -60,6 +61,31 @@ def test_a_negated_gradient_of_the_copies_stops_the_run(flags, tmp_path, monkeyp
     with pytest.raises(UserError, match=r"in bf16: the gradient of \S+weight .*--precision fp32"):
         run(f"{given} bf16", tmp_path / "run")
     assert not (tmp_path / "run").exists() and "done" in run(f"{given} fp32", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("fast", "rounding", "accepted"),
+    [
+        ([0.9, 0.1, 0.1, 0.1], [0.02, 0.05, 0.05, 0.05], 0.1),  # One unlucky batch stops no run.
+        ([0.6, 0.5, 0.4, 0.6], [0.6, 0.3, 0.2, 0.6], 0.4),  # Nor do rounding errors in all of them.
+        ([0.5, 0.5, 0.5, 0.5], [0.6, 0.02, 0.02, 0.6], None),  # But one hides no fault.
+    ],
+)
+def test_rounding_is_told_from_a_fault(fast, rounding, accepted, flags, monkeypatch):
+    def off_by(error):
+        return step._Result(torch.tensor(1.0), {"weight": torch.tensor([1.0 + error])})
+
+    def plain(self, number, dtype):
+        return off_by(0 if dtype == torch.float32 else rounding[number])
+
+    monkeypatch.setattr(step._Steps, "_eager", lambda self, number: off_by(fast[number]))
+    monkeypatch.setattr(step._Steps, "_plain", plain)
+    steps = step._Steps(loop_of(f"{flags['word']} --precision bf16"))
+    if accepted:
+        assert steps.check_eager() == pytest.approx(accepted)
+    else:
+        with pytest.raises(UserError, match=r"by 50\.0%"):
+            steps.check_eager()
 
 
 def wrong_gradient(real, kernel, grid, *args, **options):
@@ -97,11 +123,11 @@ def test_a_wrong_kernel_names_the_kernels(module, fault, finding, flags, device,
 
 
 def test_an_update_that_replays_a_stale_lr_names_the_graphs(flags, graphed, monkeypatch):
-    step, update = optimizer.FlatAdamW.step, optimizer.FlatAdamW._update
+    take, update = optimizer.FlatAdamW.step, optimizer.FlatAdamW._update
 
     def remembering(self, lr, number):
         self.lr = lr
-        return step(self, lr, number)
+        return take(self, lr, number)
 
     def from_the_host(self, batch):
         batch["lr_and_step"][:1].fill_(self.lr)
