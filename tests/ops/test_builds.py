@@ -20,6 +20,7 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 def python(*arguments):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     root = Path(__file__).parents[2]
+    environment["PYTHONPATH"] = str(root / "kernels")  # For a checkout that is not installed.
     done = subprocess.run(
         [sys.executable, *arguments], env=environment, cwd=root, capture_output=True, text=True
     )
