@@ -124,10 +124,12 @@ class _Steps:
         return self._backend.ranks.any(holds)[0]
 
     def check_replay(self) -> None:
-        captured, replayed = self._two_of_one_shape()
+        # Ranks have shapes of their own, but must take the same steps.
+        captured, replayed = self._backend.ranks.on_writer(self._two_of_one_shape)
         eager = self._eager(replayed)
         with _blaming(GRAPHS):
             self._take(captured)
+            self._take(replayed)  # Captures any micro-batch whose shape is still new.
             error, where = self._take(replayed).error(eager)
         if self._anywhere(error > _SAME):
             raise _refusal(GRAPHS, f"{where} differs from an eager step's by {error:.1%}")

@@ -12,6 +12,8 @@ from engine.mining import search
 from engine.models import layers
 from engine.phases.word import WordPhase
 from engine.runtime import optimizer
+from engine.runtime.graphs import Graphs
+from engine.runtime.ranks import Ranks
 from sentiwsp_kernels import adamw, gelu, mlm
 
 from ..support import ROOT, loop_of, python, run, weights
@@ -38,6 +40,20 @@ def test_ranks_check_together(flags, tmp_path):
     launcher = "-m torch.distributed.run --standalone --nproc-per-node 2 -m engine.train"
     given = f"{flags['sentence']} --precision bf16 --self-check on --output {tmp_path}"
     assert "self-check: a step's loss" in python(*launcher.split(), *given.split(), cwd=ROOT).stdout
+
+
+def test_every_rank_replays_all_of_the_step_that_the_first_rank_chose(flags, graphed, monkeypatch):
+    taken, take = [], step._Steps._take
+
+    def counting(self, number):
+        before, result = Graphs.captures, take(self, number)
+        taken.append((number, Graphs.captures - before))
+        return result
+
+    monkeypatch.setattr(step._Steps, "_take", counting)
+    monkeypatch.setattr(Ranks, "on_writer", lambda *_: (1, 2))  # A warm-up step, then a hard one.
+    step._Steps(loop_of(flags["sentence"], graphed)).check_replay()
+    assert {number for number, _ in taken} == {1, 2} and taken[-1] == (2, 0)
 
 
 def test_a_frozen_host_value_names_the_graphs(flags, graphed, monkeypatch):
