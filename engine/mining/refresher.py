@@ -94,18 +94,14 @@ class Refresher:
             raise UserError(
                 f"similarity must be cosine or dot, and ids must have {size:,} entries."
             )
-        distinct = size if ids is None else len(set(ids))
-        self._search = choose_search(search, device, distinct, width, index, nprobe)
-        _check_fits(distinct, width, device, bool(index), self._search.scratch, reserve)
         seen: dict[object, int] = {}
+        places = None if ids is None else [seen.setdefault(i, len(seen)) for i in ids]
+        size = size if places is None else len(seen)
+        self._search = choose_search(search, device, size, width, index, nprobe)
+        _check_fits(size, width, device, bool(index), self._search.scratch, reserve)
         # The bank's row for each text, and the first text of each row.
-        self._place = (
-            np.arange(size)
-            if ids is None
-            else np.array([seen.setdefault(i, len(seen)) for i in ids])
-        )
+        self._place = np.arange(size) if places is None else np.array(places)
         self._texts = np.unique(self._place, return_index=True)[1]
-        size = distinct
         if not 1 <= negatives <= min(top_k, size - 1) or top_k > MAX_TOP_K:
             raise UserError(
                 f"{negatives} negatives can't be drawn from the top {top_k} (at most {MAX_TOP_K:,}) "
