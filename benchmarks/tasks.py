@@ -8,12 +8,14 @@ from pathlib import Path
 
 from engine.arguments import parse
 from engine.atomic import write_text
-from engine.data.files import Reading, data_files
-from engine.data.labelled import load_splits, semeval_files
+from engine.data.files import Reading
+from engine.data.held_out import HeldOut
 from engine.data.sentences import sentence_splitter
-from engine.data.tables import read_table
+from engine.data.sources import find_source
+from engine.data.splits import load_splits
+from engine.data.tasks import semeval_files
 from engine.errors import UserError
-from engine.settings import TASKS
+from engine.settings import TASKS, Settings
 from engine.training import quiet
 
 Tasks = dict[str, list[str]]  # Each task's flags for `engine.train`.
@@ -58,22 +60,16 @@ def write_corpus(path: Path, tasks: Tasks, data: Path | None) -> int:
     splits = [
         load_splits(parse(["--phase", "finetune", *flags])[0], reading) for flags in tasks.values()
     ]
-    held = {
-        _letters(part) for each in splits for example in each.valid + each.test
-        for part in (example.text, *split(example.text))
-    }  # fmt: skip
+    held = HeldOut(same=_letters)
+    for text in (text for each in splits for text in each.held_out_texts()):
+        held.add([text, *split(text)])
     texts = [example.text for each in splits for example in each.train]
     if data:
-        tables = [read_table(file, reading) for file in data_files(data, quiet)]
-        texts = [
-            table.text(row, table.text_column(reading)) for table in tables for row in table.rows
-        ]
+        texts = list(find_source(Settings(data=str(data)), reading).documents())
     kept, left_out = [], 0
     for text in dict.fromkeys(texts):
         parts = split(text)
-        safe = (
-            [] if _letters(text) in held else [part for part in parts if _letters(part) not in held]
-        )
+        safe = [] if text in held else [part for part in parts if part not in held]
         kept += [" ".join(part.split()) for part in safe]
         left_out += len(parts) - len(safe)
     write_text(path, "".join(f"{sentence}\n" for sentence in kept))

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from engine.data.files import Reading
-from engine.data.labelled import Example, load_splits
+from engine.data.labelled import Example
+from engine.data.splits import load_splits
 from engine.models.folders import read_config
 from engine.models.shape import Shape
 from engine.runtime.backend import Backend

@@ -16,8 +16,14 @@ if (_OPS / "sentiwsp_kernels").is_dir():
     sys.path.append(str(_OPS))
 
 
-def load(folder: str | PathLike[str], *, device: str = "auto", precision: str = "auto") -> Model:
+def load(
+    folder: str | PathLike[str],
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    revision: str | None = None,
+) -> Model:
     """Opens a model folder or Hugging Face id, to `predict` or `embed` lists of texts."""
     from .inference import Model
 
-    return Model.open(fspath(folder), device, precision)
+    return Model.open(fspath(folder), device, precision, revision)

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import os
+import shlex
+import subprocess
+import sys
 import tomllib
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
@@ -12,7 +16,6 @@ from typing import Any
 from .errors import UserError
 from .settings import LSTMS, PHASES, SPECS, Settings, flag
 
-READING = ("text_column", "label_column", "aspect_column", "no_header", "encoding")
 RUNNING = ("device", "precision", "kernels")
 
 
@@ -24,6 +27,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
         if spec.phases not in groups:
             groups[spec.phases] = parser.add_argument_group("--phase " + ", ".join(spec.phases))
         options: dict[str, Any] = {"action": "store_true", "help": spec.help}
+        if name == "overwrite":  # --no-overwrite overrules a config file, so that a run can resume.
+            options["action"] = argparse.BooleanOptionalAction
         if spec.kind is not bool:
             options = {"type": spec.kind, "nargs": spec.count, "choices": spec.choices or None}
             options["help"] = spec.help if default is None else f"{spec.help} ({default})"
@@ -105,6 +110,7 @@ def _check_together(s: Settings) -> None:
         (s.task and (s.train or s.valid or s.test),
          "--task brings its own data. Leave out --train, --valid and --test."),
         ((s.valid or s.test) and not s.train, "--valid and --test need --train."),
+        (s.revision and (s.model in LSTMS or s.from_scratch), "--revision is for a model on the Hub."),
         (s.steps and s.epochs, "--steps and --epochs both set the length of fine-tuning. Give one."),
         (s.model in LSTMS and s.phase != "finetune", f"--model {s.model} is only for --phase finetune."),
         (s.from_scratch and (s.generator or s.model not in (None, *LSTMS)),
@@ -113,6 +119,18 @@ def _check_together(s: Settings) -> None:
     for holds, message in conflicts:
         if holds:
             raise UserError(message)
+
+
+def _resume_command(argv: Sequence[str], config_overwrites: bool) -> str:
+    """The command that was given, without the part that would remove the checkpoints."""
+    words = [word for word in argv if word not in ("--overwrite", "--no-overwrite")]
+    if config_overwrites:
+        words.append("--no-overwrite")
+    launcher = [sys.executable]
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        launcher = ["torchrun", f"--nproc-per-node={os.environ['LOCAL_WORLD_SIZE']}"]
+    quote = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return quote([*launcher, "-m", "engine.train", *words])
 
 
 def parse(argv: Sequence[str] | None = None) -> list[Settings]:
@@ -137,12 +155,16 @@ def parse(argv: Sequence[str] | None = None) -> list[Settings]:
             )
         if chosen != "all" and name in flags and chosen not in SPECS[name].phases:
             raise UserError(f"{flag(name)} is for --phase {' or '.join(SPECS[name].phases)}.")
+    overwrites = any(table.get("overwrite") for table in tables.values())
+    command = _resume_command(sys.argv[1:] if argv is None else argv, overwrites)
     runs = []
     for phase in PHASES if chosen == "all" else [chosen]:
         values = tables[""] | tables.get(phase, {}) | flags
         values = {name: value for name, value in values.items() if phase in SPECS[name].phases}
         folder = str(Path(output, phase)) if chosen == "all" else output
-        values.update(phase=phase, output=folder)
+        values.update(phase=phase, output=folder, resume_command=command)
         runs.append(Settings(**values))
         _check_together(runs[-1])
+    for earlier in runs[:-1]:
+        earlier.finetuning = runs[-1]
     return runs

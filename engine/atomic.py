@@ -4,28 +4,50 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 PARTIAL = ".partial"
 
 
+def remove_partial(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """An empty, hidden folder. What a `kill -9` leaves in it goes when it is next asked for."""
+    folder = beside.with_name(f".{beside.name}{PARTIAL}")
+    remove_partial(folder)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        remove_partial(folder)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which takes the place of `path` if the block ends well."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
-    try:
+    """Gives a path to write to, which takes the place of `path` if the block ends well.
+
+    It is in a folder of its own, since a library may put temporary files beside it.
+    """
+    with scratch_folder(path) as folder:
+        partial = folder / path.name
+        partial.touch()
+        # A file that is replaced keeps its mode, and a new one gets the umask's.
+        mode = (path if path.exists() else partial).stat().st_mode & 0o777
+        partial.chmod(mode | 0o600)
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        partial.chmod(mode)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -35,18 +57,3 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
-
-
-def write_tensors(
-    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
-) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    with replacing(path) as partial:
-        try:
-            save_file(
-                {name: t.detach().contiguous() for name, t in tensors.items()}, partial, metadata
-            )
-        except SafetensorError as error:
-            raise OSError(f"{path} can't be written: {error}") from None

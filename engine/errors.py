@@ -13,6 +13,10 @@ class UserError(Exception):
     """The message names the input, the cause and the way out."""
 
 
+class Interrupted(UserError):
+    """A failure after which the run can be resumed from its checkpoint."""
+
+
 def run_command(main: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from .errors import UserError, run_command
+from .errors import run_command
 from .serving import model_parser, note, open_classifier
 
 
@@ -19,23 +18,26 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     import numpy as np
 
-    from .data.labelled import labelled_tables, read_examples, with_known_labels
+    from .data.labelled import held_out_tables, need_examples, read_examples
     from .reporting.scores import score
 
-    left_out: Counter[str] = Counter()
-    examples = read_examples(
-        arguments.test, labelled_tables(Path(arguments.test), reading), left_out
-    )
-    examples = with_known_labels(arguments.test, examples, model.labels)
+    tables = held_out_tables(Path(arguments.test), "test", reading)
+    data = need_examples(read_examples(arguments.test, tables))
+    labels = list(dict.fromkeys(model.labels))  # A config may give two outputs one name.
+    examples, number = data.spelled_as(labels), {label: n for n, label in enumerate(labels)}
     aspects = [e.aspect for e in examples if e.aspect is not None]
-    if 0 < len(aspects) < len(examples):
-        raise UserError(f"Only some files in {arguments.test} have aspects.")
-    predicted = model.scores([e.text for e in examples], aspects or None).argmax(1)
-    number = {label: index for index, label in enumerate(model.labels)}
-    result = score(np.array([number[e.label] for e in examples]), predicted, model.labels)
+    best = model.scores([e.text for e in examples], aspects or None).argmax(1)
+    predicted = np.array([number[label] for label in model.labels])[best]
+    result = score(np.array([number[e.label] for e in examples]), predicted, labels)
+    for remark in model.remarks():
+        note(remark)
     if result["one_class"]:
         note("warning: the model predicts one class for every text")
-    print(json.dumps(result | {"left_out": left_out}, ensure_ascii=False))
+    print(
+        json.dumps(
+            result | {"left_out": data.left_out, "cut": model.tally["cut"]}, ensure_ascii=False
+        )
+    )
 
 
 if __name__ == "__main__":

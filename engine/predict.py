@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .data.columns import find_column, need_column
+from .data.columns import MissingColumn, aspect_column, described, text_column
 from .data.files import STDIN, Reading
 from .data.output import check_output, row_writer
-from .data.tables import Row, Table, read_table
+from .data.tables import Row, Table, from_lines, read_table
 from .errors import UserError, run_command
 from .serving import model_parser, note, open_classifier
 
@@ -40,10 +40,17 @@ def _predict(
     weights: bool,
     output: Path | None,
 ) -> None:
-    text_column, aspect_column = table.text_column(reading), None
+    column, terms_column = text_column(table, reading), None
     if aspect is None and model.needs_aspects is not False:
-        find = need_column if model.needs_aspects else find_column
-        aspect_column = find(table.name, table.columns, "aspect", reading)
+        terms_column = aspect_column(table, column, reading)
+        if model.needs_aspects and terms_column is None:
+            raise UserError(
+                f"{MissingColumn(table, 'aspect')} --aspect gives every text one aspect."
+            )
+    if not table.plain:
+        note(f"{table.name}: {described(table, {'text': column, 'aspect': terms_column})}")
+    elif reading.text_column:
+        note(f"{table.name} has no columns, so each line is one text")
     added = ["label", "scores"] + ["weights"] * weights
 
     def kept(name: str) -> str:
@@ -56,11 +63,11 @@ def _predict(
     count = empty = 0
     with row_writer(output, [*map(kept, table.columns), *added]) as write:
         for rows in _chunks(table.rows):
-            texts = [table.text(row, text_column) for row in rows]
+            texts = [table.text(row, column) for row in rows]
             terms = [
-                aspect or (table.text(row, aspect_column) if aspect_column else "") for row in rows
+                aspect or (table.text(row, terms_column) if terms_column else "") for row in rows
             ]
-            with_aspects = bool(aspect or aspect_column)
+            with_aspects = bool(aspect or terms_column)
             usable = [n for n, text in enumerate(texts) if text and (terms[n] or not with_aspects)]
             inputs: Any = (
                 [texts[n] for n in usable],
@@ -75,10 +82,10 @@ def _predict(
                     | results.get(n, dict.fromkeys(added))
                 )
             count, empty = count + len(rows), empty + len(rows) - len(usable)
-    note(
-        f"{count:,} rows"
-        + f", of which {empty:,} have no text or aspect and so no label" * bool(empty)
-    )
+    for remark in model.remarks():
+        note(remark)
+    unlabelled = f", of which {empty:,} have no text or aspect and so no label" if empty else ""
+    note(f"{count:,} rows{unlabelled}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -101,14 +108,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("Give texts or --input, not both.")
     if not arguments.texts and not arguments.input and sys.stdin.isatty():
         raise UserError("Give texts, --input FILE, or lines on standard input.")
-    if arguments.output:
-        check_output(arguments.output, arguments.input)
+    source = None if arguments.texts else arguments.input or STDIN
+    check_output(arguments.output, source)
     model, reading = open_classifier(arguments)
-    table = Table(
-        "the command line", ["text"], ({"text": text} for text in arguments.texts), plain=True
+    table = (
+        read_table(source, reading) if source else from_lines("the command line", arguments.texts)
     )
-    if not arguments.texts:
-        table = read_table(arguments.input or STDIN, reading)
     if not table.columns:
         raise UserError(f"{table.name} is empty.")
     _predict(model, table, reading, arguments.aspect, arguments.weights, arguments.output)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .arguments import READING, RUNNING, add_flags, given_settings
-from .settings import Settings
+from .arguments import RUNNING, add_flags, given_settings
+from .settings import READING, Settings
 
 if TYPE_CHECKING:
     from .data.files import Reading
@@ -23,20 +24,23 @@ def model_parser(command: str, description: str) -> argparse.ArgumentParser:
         f"python -m engine.{command}", description=description, allow_abbrev=False
     )
     parser.add_argument("--model", metavar="DIR", required=True, help="a fine-tuned model's folder")
-    add_flags(parser, (*READING, *RUNNING))
+    add_flags(parser, ("revision", *READING, *RUNNING))
     return parser
 
 
 def open_classifier(arguments: argparse.Namespace) -> tuple[Model, Reading]:
     settings = Settings(
-        **given_settings(arguments, ("model", *READING, *RUNNING)), no_cuda_graphs=True
+        **given_settings(arguments, ("model", "revision", *READING, *RUNNING)), no_cuda_graphs=True
     )
     from .data.files import Reading
     from .inference import Model
     from .runtime.backend import Backend
 
     Backend.for_command(settings)
-    model = Model.open(settings.model, settings.device, settings.precision)
+    model = Model.open(settings.model, settings.device, settings.precision, settings.revision)
     model.check_classifier()
     note(f"model: {model.name}, {model.backend.describe()}")
-    return model, Reading.of(settings, note)
+    if model.needs_aspects is False:
+        settings.fill(aspect_column="none")
+    remembered = ({"aspect": "aspect"} if model.needs_aspects else {}) | model.columns
+    return model, replace(Reading.of(settings, note), remembered=remembered)

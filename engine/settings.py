@@ -9,6 +9,16 @@ PHASES = ("word", "sentence", "finetune")
 PRETRAINING = ("word", "sentence")
 LSTMS = ("bilstm", "bilstm-attention")
 TASKS = ("sst5", "mr", "imdb", "yelp2", "yelp5", "lap14", "res14")
+READING = (
+    "text_column",
+    "label_column",
+    "aspect_column",
+    "no_header",
+    "encoding",
+    "delimiter",
+    "sheet",
+)
+DATA_RULES = 2  # Raise it when the same files would give a run other data, and keep the old rules.
 AUTO: Any = None  # Filled in from the preset, the model and the data before the run starts.
 
 
@@ -41,9 +51,10 @@ class Settings:
     phase: str = _setting("word", str, "what to train", choices=(*PHASES, "all"))
     preset: str = _setting(AUTO, str, "model and defaults; follows --model, or is base for your own data on a GPU and otherwise tiny", choices=("tiny", "small", "base", "large"))
     model: str = _setting(AUTO, str, "an ELECTRA, BERT or RoBERTa id or folder; to fine-tune, also bilstm or bilstm-attention", source=True)
+    revision: str | None = _setting(None, str, "a branch, tag or commit of --model on the Hub (main)", source=True)
     generator: str = _setting(AUTO, str, "a masked language model with the same vocabulary", "word", source=True)
     from_scratch: bool = _switch("start from random weights of the preset's shape; needs no network")
-    output: str = _setting(AUTO, str, "the run's folder (runs/PHASE); the same command resumes it", free=True)
+    output: str = _setting(AUTO, str, "the run's folder (runs/PHASE); a stopped run in it is resumed", free=True)
     overwrite: bool = _switch("start again, removing what an earlier run wrote to --output", free=True)
     seed: int = _setting(0, int, "keys every random draw", high=2**63 - 1)
 
@@ -52,16 +63,18 @@ class Settings:
     no_split: bool = _switch("a row is a sentence", *PRETRAINING)
     pack: bool = _switch("join a document's sentences into blocks of --max-length", *PRETRAINING)
     max_sentences: int = _setting(AUTO, int, "train on a seeded sample of this many (word: all; sentence: 500,000)", *PRETRAINING, low=1)
-    train: str | None = _setting(None, str, "labelled training data: a file, or a folder with one folder a class", source=True)
+    train: str | None = _setting(None, str, "labelled training data: a file, a folder of splits, or a folder with one folder a class", source=True)
     valid: str | None = _setting(None, str, "labelled validation data (a tenth of the training data)", source=True)
     test: str | None = _setting(None, str, "labelled test data, scored once", source=True)
     task: str | None = _setting(None, str, "one of the paper's tasks (mr, the bundled sample)", choices=TASKS)
     task_folder: str | None = _setting(None, str, "where your SemEval files for lap14 and res14 are", source=True)
     text_column: str | None = _setting(None, str, "a name, or a number from 0", source=True)
     label_column: str | None = _setting(None, str, "a name, or a number from 0", source=True)
-    aspect_column: str | None = _setting(None, str, "a name, or a number from 0", source=True)
+    aspect_column: str | None = _setting(None, str, "a name, a number from 0, or none", source=True)
     no_header: bool = _switch("the first row is data", source=True)
-    encoding: str = _setting("utf-8", str, "of text files", source=True)
+    encoding: str = _setting("utf-8", str, "the character encoding of text files", source=True)
+    delimiter: str | None = _setting(None, str, "the character between cells, or tab, or none (found from the content)", source=True)
+    sheet: str | None = _setting(None, str, "the sheet to read in an Excel workbook (the visible one with a table)", source=True)
 
     steps: int = _setting(AUTO, int, "updates; in the sentence phase, those with hard negatives (0 for none)", per_phase=True)
     batch_size: int = _setting(AUTO, int, "sentences or queries in an update, over all ranks", low=1, high=2**20, per_phase=True)
@@ -69,7 +82,7 @@ class Settings:
     warmup: float = _setting(AUTO, float, "share of the steps over which the lr rises", high=1, per_phase=True)
     weight_decay: float = _setting(AUTO, float, "not on biases and LayerNorm (0.01; Bi-LSTM: 0)", high=1)
     dropout: float | None = _setting(None, float, "in place of the model's own rates", high=0.9)
-    max_length: int = _setting(AUTO, int, "tokens in a sequence (128; to fine-tune, the model's own)", low=4, high=8192, per_phase=True)
+    max_length: int = _setting(AUTO, int, "tokens in a sequence (128; to fine-tune, the model's own; Bi-LSTM: follows the data)", low=4, high=8192, per_phase=True)
     optimizer: str = _setting("adamw", str, "our fused AdamW, or FusedAdam from NVIDIA's apex", choices=("adamw", "apex"), free=True)
 
     mask_share: float = _setting(0.15, float, "share of all words chosen at random", "word", high=1)
@@ -93,6 +106,7 @@ class Settings:
     no_overlap: bool = _switch("stop training while the negatives are refreshed", "sentence", free=True)
 
     epochs: int = _setting(AUTO, int, "passes over the training data (4; aspects: 8; Bi-LSTM: 10)", "finetune", low=1)
+    problem: str = _setting("auto", str, "what the labels are; only single-label can be trained so far", "finetune", choices=("auto", "single-label", "multi-label", "regression"), free=True)
     layer_decay: float = _setting(1.0, float, "each layer's lr as a share of the next one's", "finetune", positive=True, high=1)
 
     device: str = _setting("auto", str, "auto, cpu, cuda or cuda:N", free=True)
@@ -106,6 +120,11 @@ class Settings:
     save_every: int | None = _setting(None, int, "steps between checkpoints (by the clock: a minute or more)", low=1, free=True)
     report_to: list[str] | None = _setting(None, str, "also log there", choices=("tensorboard", "wandb"), count="+", free=True)
     profile: bool = _switch("write trace.json and print where the time went", free=True)
+
+    # These follow from the command and the run's folder. They have no flags.
+    data_rules: int = DATA_RULES  # The rules for reading data that the run began with.
+    finetuning: Settings | None = None  # The later phase whose held-out texts this one must not see.
+    resume_command: str = "the same command without --overwrite"
 
     def fill(self, **defaults: Any) -> None:
         """Sets those of the named settings that the user left open."""
@@ -125,7 +144,7 @@ class Settings:
 
 # fmt: on
 
-SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in fields(Settings)}
+SPECS: dict[str, Spec] = {f.name: f.metadata["spec"] for f in fields(Settings) if f.metadata}
 
 
 def flag(name: str) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 
 from .checks.step import check_run
 from .data.files import Reading
-from .data.labelled import load_splits
-from .errors import UserError, ran_out_of_memory
+from .data.sources import splits_of
+from .errors import Interrupted, check_format, ran_out_of_memory
 from .models.pretrained import Pretrained
 from .phases.finetune import FinetunePhase
 from .phases.pairs import Pairs
@@ -25,7 +25,7 @@ from .runtime.loop import Loop
 from .runtime.phase import Phase
 from .runtime.ranks import Ranks, restarts
 from .runtime.run_folder import RunFolder
-from .settings import SPECS, Settings
+from .settings import DATA_RULES, SPECS, Settings
 
 PHASES: dict[str, Any] = {"word": WordPhase, "sentence": SentencePhase, "finetune": FinetunePhase}
 Say = Callable[[str], None]
@@ -42,7 +42,7 @@ def _memory_explained() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not ran_out_of_memory(error):
             raise
-        raise UserError(
+        raise Interrupted(
             "The device ran out of memory. Pass --micro-batch-size N or --activation-checkpointing, "
             "which give the same result and can be added to resume, or lower --batch-size or --max-length."
         ) from None
@@ -56,7 +56,7 @@ def _check_later(settings: Settings, source: Pretrained, preset: str) -> None:
     if trial.phase == "sentence":
         Pairs(trial, source.tokenizer, quiet)
     else:
-        load_splits(trial, Reading.of(trial, quiet))
+        splits_of(trial, Reading.of(trial, quiet))
 
 
 def build_phase(
@@ -72,6 +72,8 @@ def build_phase(
         assert source is not None
         _check_later(each, source, settings.preset)
     phase: Phase = PHASES[settings.phase](settings, source, backend, say)
+    for misfit in phase.misfits:
+        say(f"warning: {misfit}")
     say(
         f"steps: {phase.steps:,}, batch: {settings.batch_size:,}, lr: {settings.lr:g}, output: {settings.output}"
     )
@@ -79,27 +81,51 @@ def build_phase(
 
 
 def _conclusion(summary: dict[str, Any], say: Say) -> None:
-    if summary.get("test_texts_in_train"):
+    if summary.get("test_texts_in_train") and "a held-out text" not in summary["left_out"]:
         say(f"warning: {summary['test_texts_in_train']:,} test texts are also in the training data")
+    for misfit in summary.get("misfits", ()):
+        say(f"warning: {misfit}")
     if summary.get("one_class"):
-        say("warning: the model predicts one class for every text; train longer or change --lr")
+        advice = "" if summary.get("misfits") else "; train longer or change --lr"
+        say(f"warning: the model predicts one class for every text{advice}")
     for split in ("valid", "test"):
         if scores := summary.get(split):
             say(f"{split} accuracy: {scores['accuracy']:.4f}, macro-F1: {scores['macro_f1']:.4f}")
 
 
+def _carry_on(
+    settings: Settings, later: tuple[Settings, ...], stored: dict[str, Any], say: Say
+) -> None:
+    """Keeps what a stored run began with, where the default may have changed since."""
+    if not settings.model:  # The default follows the device.
+        settings.fill(preset=stored["settings"].get("preset"))
+    for each in (settings, *later):
+        each.data_rules = stored.get("data_rules", 1)
+    check_format(f"The data of {settings.output}", settings.data_rules, DATA_RULES)
+    if settings.data_rules < DATA_RULES:
+        say(f"{settings.output} was begun by an earlier release, so it reads its data as that did")
+
+
+@contextmanager
+def _resume_explained(settings: Settings, say: Say) -> Iterator[None]:
+    """Repeating a command that has --overwrite would remove the checkpoints, so this spells it out."""
+    try:
+        with _memory_explained():
+            yield
+    except (Interrupted, SystemExit, KeyboardInterrupt):
+        say(f"to resume, run: {settings.resume_command}")
+        raise
+
+
 def _run(
     settings: Settings, backend: Backend, later: tuple[Settings, ...], say: Say
 ) -> dict[str, Any]:
-    folder, others, ranks = (
-        RunFolder(settings.output),
-        [RunFolder(s.output) for s in later],
-        backend.ranks,
-    )
+    folder, ranks = RunFolder(settings.output), backend.ranks
+    folders = [(folder, settings), *((RunFolder(each.output), each) for each in later)]
     overwrite = settings.overwrite and restarts() == 0  # A launcher's restart resumes.
     tracking.check_trackers(settings)
-    if not overwrite and not settings.model:  # The default follows the device, which may change.
-        settings.fill(preset=ranks.on_writer(folder.stored).get("settings", {}).get("preset"))
+    if not overwrite and (stored := ranks.on_writer(folder.stored)):
+        _carry_on(settings, later, stored, say)
     phase = build_phase(settings, backend, say, later)
     loop = Loop(phase)
     # This comes before the folder is touched, so a run that it stops has changed nothing.
@@ -108,32 +134,44 @@ def _run(
 
     def begin() -> dict[str, Any] | None:
         named = [getattr(settings, name) for name, spec in SPECS.items() if spec.source]
-        reads = [value for value in named if isinstance(value, str)]
-        for each in [folder, *others]:
-            each.claim(reads)
-        for each in [*reversed(others), folder] if overwrite else []:
+        reads = [
+            path
+            for value in named
+            for path in (value if isinstance(value, list) else [value])
+            if isinstance(path, str)
+        ]
+        for each, its_settings in folders:
+            each.claim(its_settings, reads)
+        for each, _ in reversed(folders) if overwrite else ():
             each.clear()
         folder.begin(settings, phase.inputs)
-        return folder.summary()
+        finished = folder.summary()
+        if finished and (broken := folder.broken_result()):
+            say(f"warning: {broken} is missing or damaged, so the model is exported again")
+            return None
+        return finished
 
     def publish() -> None:
-        phase.export(folder.path)
-        write_card(folder.path / "model", settings, summary, phase.inputs)
-        write_report(
-            folder.path, settings, summary, tracking.read_metrics(folder.path), outcome.examples
-        )
-        folder.finish(summary)
+        with folder.publishing(summary) as staged:
+            phase.export(staged)
+            write_card(staged / "model", settings, summary, phase.inputs)
+            metrics = tracking.read_metrics(folder.path)
+            write_report(staged, settings, summary, metrics, outcome.examples)
 
     try:
         if finished := ranks.on_writer(begin):
             say(f"{folder.path} is already finished; pass --overwrite to train it again")
             return finished
-        summary = {"phase": settings.phase} | loop.run()
-        outcome = phase.finish()
-        summary |= outcome.summary
-        ranks.on_writer(publish)
+        with _resume_explained(settings, say):
+            summary = {"phase": settings.phase} | loop.run()
+            outcome = phase.finish()
+            summary |= outcome.summary | {"misfits": phase.misfits}
+            try:
+                ranks.on_writer(publish)
+            except OSError as error:
+                raise Interrupted(f"The model was not exported: {error}.") from None
     finally:
-        for each in [folder, *others]:
+        for each, _ in folders:
             each.release()
     say(f"done: {folder.path / 'model'} and {folder.path / 'report.html'}")
     return summary
@@ -151,6 +189,7 @@ def train(runs: list[Settings], say: Say = tracking.say) -> dict[str, Any]:
                     str(Path(runs[number - 1].output, "model")),
                     False,
                 )
+                settings.revision = None
                 settings.fill(preset=runs[0].preset)
         backend = replace(Backend.for_command(settings), ranks=ranks)
         with _memory_explained():

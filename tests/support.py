@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -18,6 +19,7 @@ from engine.runtime.loop import Loop
 from engine.training import build_phase, train
 
 ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests/cases"  # Small files that are easy to misread.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support", "benchmarks.stock", "benchmarks.ours"])
 
@@ -40,6 +42,19 @@ def gradients(loop, step=0, comparable=False):
     loop.phase.before(step)
     batch = (loop.phase.comparable_batch if comparable else loop.phase.batch)(step)
     return loop.phase.train(batch)[0], loop.optimizer.grads.clone()
+
+
+def stop_before(monkeypatch, number):
+    step = Loop.step
+
+    def interrupted(self, at):
+        if at == number:
+            monkeypatch.setattr(Loop, "step", step)
+            raise KeyboardInterrupt
+        return step(self, at)
+
+    monkeypatch.setattr(Loop, "step", interrupted)
+    return pytest.raises(KeyboardInterrupt)
 
 
 def _command(flags, output, environment, prepare):

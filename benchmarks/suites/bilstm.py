@@ -83,7 +83,7 @@ def _case(load: Workload, length: str, name: str) -> Case:
         GROUPED: tuner.build(tuner.grouped()),
         PADDED: tuner.build({}),
         "the article's recipe": tuner.build(
-            {"layout": partial(layouts.pad, width=48), "tuned": False}
+            {"layout": partial(layouts.pad, width=phase.settings.max_length), "tuned": False}
         ),
     }
     flops = 6 * sum(weight.numel() for weight in phase.model.lstm.parameters())

@@ -10,10 +10,11 @@ import torch
 from transformers import AutoTokenizer
 
 from engine.arguments import parse
+from engine.data.codes import ID
 from engine.data.files import Reading
 from engine.data.lexicon import load_lexicon
 from engine.data.prepare import write_store
-from engine.data.sentences import ID, Recipe, sentence_splitter
+from engine.data.sentences import Recipe, sentence_splitter
 from engine.data.sources import Source, find_source
 from engine.data.tokenizer import Tokenizer
 from engine.runtime.backend import Backend

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import platform
+
 import torch
 import torch.nn.functional as F
 
@@ -29,6 +31,8 @@ def extension_error(device: torch.device) -> float:
 
 def search_error(choice: str, index: str | None, device: torch.device) -> float:
     """How far the scores of what it finds fall short of brute force."""
+    if choice == "faiss" and platform.system() == "Darwin":
+        raise Skipped("on macOS a run uses FAISS only when it is asked to")
     if choice == "faiss" and not search.has_faiss(device):
         raise Skipped("FAISS is not installed for this device")
     bank = F.normalize(torch.randn(3000, 64, generator=torch.Generator().manual_seed(0)))

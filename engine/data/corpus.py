@@ -1,31 +1,28 @@
-"""The memory-mapped token store: found in the cache by what went into it, or else built."""
+"""A run's pre-training sentences, memory-mapped from the token store that their inputs lead to."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import os
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
-from ..atomic import write_json
+from ..checksums import digest
 from ..errors import UserError
 from ..settings import Settings
+from . import hub, store, version1
 from .draws import Purpose, generator, permuted
 from .files import Reading
+from .fit import lexicon_misfit, vocabulary_misfit
 from .lexicon import load_lexicon
 from .prepare import write_store
 from .ragged import Ragged, spans
-from .sentences import PUNKT, SENTENCE, Recipe
+from .sentences import PUNKT, SENTENCE, Recipe, SentenceCoder
 from .sources import find_source
 from .tokenizer import Tokenizer
 
-STORE_VERSION = 1  # Part of a store's key: raise it when the same input would be coded differently.
+STORE_VERSION = 2  # Part of a store's key: raise it when the same input would be coded differently.
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class Corpus:
     name: str
     digest: str
     lexicon_digest: str
+    misfits: list[str]  # Why the vocabulary or the lexicon does not suit the text.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -72,64 +70,87 @@ class Corpus:
         return replace(self, records=kept[np.argsort(kept["start"])])
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sentiwsp")
-    return Path(os.environ.get("SENTIWSP_CACHE") or default)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
-
-
-def _is_whole(folder: Path) -> bool:
+def _revision(name: str, key: str, note: Callable[[str], None]) -> str:
+    """A cluster's nodes often have no internet, but share a cache with a machine that has."""
     try:
-        facts = json.loads((folder / "store.json").read_text(encoding="utf-8"))
-        sizes = [(folder / name).stat().st_size for name in ("codes.bin", "sentences.bin")]
-    except (FileNotFoundError, ValueError):
-        return False
-    return sizes == [4 * facts["tokens"], SENTENCE.itemsize * facts["sentences"]]
+        return hub.revision(name)
+    except UserError:
+        if (built := store.newest_revision(key)) is None:
+            raise
+    note(f"{name}: the Hub can't be reached, so the store of its revision {built[:12]} is used")
+    return built
 
 
 def open_corpus(settings: Settings, tokenizer: Tokenizer, note: Callable[[str], None]) -> Corpus:
-    remarks: list[str] = []
+    remarks: list[str] = []  # Those made while reading are stored, to be repeated on reuse.
     source = find_source(settings, Reading.of(settings, remarks.append))
-    lexicon = load_lexicon(settings.lexicon, note)
-    split = not (source.rows_are_sentences or settings.pack)
-    lexicon_digest = _digest(sorted(lexicon))
+    for remark in remarks:
+        note(remark)
+    remarks.clear()
+    first_rules = settings.data_rules == 1
+    lexicon = (
+        version1.load_lexicon(settings.lexicon)
+        if first_rules
+        else load_lexicon(settings.lexicon, note)
+    )
+    recipe = Recipe(
+        tokenizer, lexicon, settings.max_length, not (source.rows_are_sentences or settings.pack)
+    )
+
+    def write(folder: Path) -> store.Facts:
+        if not first_rules and not tokenizer.splits_at_spaces:
+            note(
+                "the tokenizer has tokens that span a space, so whole sentences are tokenised, which is slower"
+            )
+        facts = write_store(
+            source, recipe, folder, version1.Coder if first_rules else SentenceCoder
+        )
+        if not facts["sentences"]:
+            causes = [*remarks, vocabulary_misfit(facts["unknown"], facts["seen"])]
+            raise UserError(
+                "; ".join(
+                    [
+                        f"{source.name} is empty: it holds no sentence with a word in it",
+                        *filter(None, causes),
+                    ]
+                ).rstrip(".")
+                + "."
+            )
+        return facts | {"remarks": remarks}
+
+    lexicon_digest = digest(sorted(lexicon))
     how = [
         settings.max_length,
         settings.pack,
         source.rows_are_sentences,
-        split and PUNKT.read_text("utf-8"),
+        recipe.split and PUNKT.read_text("utf-8"),
     ]
-    key = _digest([STORE_VERSION, source.fingerprint, tokenizer.digest(), lexicon_digest, how])
-    folder, before_reading = cache_folder() / key, len(remarks)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):  # Other ranks and other runs wait here, then reuse the store.
-        reused = _is_whole(folder)
-        if not reused:
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(mode=0o700)  # Tokens give the text away.
-            try:
-                facts = write_store(
-                    source, Recipe(tokenizer, lexicon, settings.max_length, split), folder
-                )
-                if not facts["sentences"]:
-                    raise UserError(
-                        f"{source.name} is empty: it holds no sentence with a word in it."
-                    )
-                write_json(folder / "store.json", facts | {"remarks": remarks[before_reading:]})
-            except BaseException:
-                shutil.rmtree(folder)
-                raise
-    facts = json.loads((folder / "store.json").read_text(encoding="utf-8"))
-    for remark in remarks[:before_reading] + facts["remarks"]:
+    key = digest(
+        [
+            STORE_VERSION,
+            settings.data_rules,
+            source.fingerprint,
+            tokenizer.digest(),
+            lexicon_digest,
+            how,
+        ]
+    )
+    if source.on_hub:
+        key += "-" + _revision(source.name, key, note)
+    folder, facts, reused = store.open_store(key, write, note)
+    for remark in facts["remarks"]:
         note(remark)
     wordless = f" ({facts['wordless']:,} more had no word)" if facts["wordless"] else ""
     note(
         f"data: {source.name}, {facts['sentences']:,} {'blocks' if settings.pack else 'sentences'}"
         f"{wordless}, {facts['tokens']:,} tokens, {'reused from' if reused else 'tokenised into'} {folder}"
     )
+    misfits = [
+        vocabulary_misfit(facts["unknown"], facts["seen"]),
+        lexicon_misfit(facts["sentiment"], facts["words"], bundled=not settings.lexicon),
+    ]
     codes = np.asarray(np.memmap(folder / "codes.bin", np.uint32, "r"))
     records = np.asarray(np.memmap(folder / "sentences.bin", SENTENCE, "r"))
-    return Corpus(codes, records, source.name, facts["digest"], lexicon_digest)
+    return Corpus(
+        codes, records, source.name, facts["digest"], lexicon_digest, list(filter(None, misfits))
+    )

@@ -1,116 +1,169 @@
-"""Users' files as lines of text, and the files of a folder."""
+"""Opens users' files, packed or not, as lines of text or as bytes."""
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import gzip
+import io
+import lzma
 import sys
+import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from ..errors import UserError, first_line
-from ..settings import Settings
+from ..settings import READING, Settings
 
 ASSETS = Path(__file__).parents[1] / "assets"
 STDIN = Path("-")
 MAX_ROW = 10_000_000  # characters
 MAX_WHOLE_FILE = 256 * 2**20  # bytes, for formats that cannot be read row by row
+TEXT_SUFFIXES = (".txt", ".text")
 SUFFIXES = (
-    ".txt",
-    ".text",
+    *TEXT_SUFFIXES,
     ".csv",
     ".tsv",
     ".jsonl",
     ".ndjson",
     ".json",
     ".parquet",
+    ".arrow",
     ".xlsx",
     ".xml",
 )
+_COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_PACKINGS = {".gz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zip": "zip"}
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read files, and where to say what was passed over."""
+    """How to read files, and where to say what was chosen or passed over."""
 
     text_column: str | None = None
     label_column: str | None = None
     aspect_column: str | None = None
     no_header: bool = False
     encoding: str = "utf-8"
+    delimiter: str | None = None
+    sheet: str | None = None
+    remembered: Mapping[str, str] = field(default_factory=dict)  # Training's column for each role.
+    word_list: bool = False  # A lexicon has comment lines, and other names in its header.
     note: Callable[[str], None] = field(default=print, repr=False)
 
     @classmethod
-    def of(cls, s: Settings, note: Callable[[str], None]) -> Reading:
-        return cls(s.text_column, s.label_column, s.aspect_column, s.no_header, s.encoding, note)
+    def of(cls, settings: Settings, note: Callable[[str], None]) -> Reading:
+        return cls(**{name: getattr(settings, name) for name in READING}, note=note)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$", "__MACOSX"))
+
+
+def is_paperwork(name: str) -> bool:
+    """Whether a file's name says that it describes the data beside it."""
+    stem = name.lower().partition(".")[0].replace("-", "_")
+    return stem.startswith(("readme", "read_me")) or stem.endswith("_readme") or stem in (
+        "license", "licence", "copying", "copyright", "notice", "citation", "changelog", "authors",
+        "requirements", "dataset_info", "dataset_infos", "dataset_dict", "dataset_metadata",
+    )  # fmt: skip
+
+
+def _only_member(path: Path) -> str:
+    with _unpacking(path), zipfile.ZipFile(path) as archive:
+        members = [Path(entry.filename) for entry in archive.infolist() if not entry.is_dir()]
+    names = [
+        member.as_posix()
+        for member in members
+        if not is_paperwork(member.name) and not any(map(is_hidden, member.parts))
+    ]
+    if len(names) != 1:
+        raise UserError(
+            f"{path} is a zip archive of {len(names):,} files. Unzip it, and pass the folder or "
+            "one of its files."
+        )
+    return names[0]
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The suffix that tells the format: `.csv` for `a.CSV.gz`, and for a zip of one CSV file."""
+    if path.suffix.lower() == ".zip" and path.is_file():
+        path = Path(_only_member(path))
+    elif path.suffix.lower() in _COMPRESSED:
+        path = Path(path.stem)
+    return path.suffix.lower()
 
 
 @contextmanager
-def opened(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+def _unpacking(path: Path) -> Iterator[None]:
+    packing = _PACKINGS.get(path.suffix.lower())
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        # A decompressor's OSError has no error number, unlike one from the system.
+        if packing is None or getattr(error, "errno", None):
+            raise
+        raise UserError(f"{path} is not a whole {packing} file: {first_line(error)}") from None
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes]]:
     if path != STDIN and not path.exists():
         raise UserError(f"{path} does not exist.")
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(sys.stdin.fileno() if path == STDIN else path, mode, **options) as file:
-            yield file
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file: {first_line(error)}") from None
+    with _unpacking(path), ExitStack() as stack:
+        if path == STDIN:
+            file: Any = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+        elif path.suffix.lower() == ".zip":
+            try:
+                file = stack.enter_context(zipfile.ZipFile(path)).open(_only_member(path))
+            except RuntimeError as error:  # It has a password, or an unusual compression.
+                raise UserError(f"{path} can't be unzipped here: {first_line(error)}") from None
+        else:
+            file = _COMPRESSED.get(path.suffix.lower(), open)(path, "rb")
+        yield stack.enter_context(file)
 
 
-def lines(
-    path: Path, encoding: str, advice: str = "Pass --encoding, such as cp1252 or utf-16."
-) -> Iterator[str]:
+def _not_text(path: Path, reading: Reading) -> UserError:
+    if path.is_file() and path.suffix.lower() != ".zip" and zipfile.is_zipfile(path):
+        return UserError(
+            f"{path} is a zip archive, not text. Give it the suffix .zip, or .xlsx if it is an "
+            "Excel workbook, or save its content as CSV or text."
+        )
+    advice = (
+        "Save the word list as UTF-8."
+        if reading.word_list
+        else "Pass --encoding, such as cp1252 or utf-16."
+    )
+    return UserError(f"{path} is binary, or not in the encoding {reading.encoding}. {advice}")
+
+
+def lines(path: Path, reading: Reading) -> Iterator[str]:
     """Lines with their ends. Only CR and LF end one: `splitlines` would also cut at U+0085."""
+    encoding = reading.encoding
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        with opened(path, "rt", encoding=codec, newline="") as file:
+        with opened(path) as raw, io.TextIOWrapper(raw, codec, newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
                 if "\0" in line:
-                    raise UserError(
-                        f"{path} is binary, or not in the encoding {encoding}. {advice}"
-                    )
+                    raise _not_text(path, reading)
                 if len(line) > MAX_ROW:
                     raise UserError(
                         f"Line {number} of {path} is over {MAX_ROW:,} characters. Split it."
                     )
                 yield line
     except UnicodeError:
-        raise UserError(f"{path} is binary, or not in the encoding {encoding}. {advice}") from None
+        raise _not_text(path, reading) from None
     except LookupError:
         raise UserError(f"--encoding {encoding} is not a text encoding. Try cp1252.") from None
 
 
 def whole(path: Path) -> bytes:
-    with opened(path, "rb") as file:
-        content: bytes = file.read(MAX_WHOLE_FILE + 1)
+    with opened(path) as file:
+        content = file.read(MAX_WHOLE_FILE + 1)
     if len(content) > MAX_WHOLE_FILE:
         raise UserError(f"{path} is over {MAX_WHOLE_FILE >> 20} MiB. Save it as JSON Lines or CSV.")
     return content
-
-
-def data_files(path: Path, note: Callable[[str], None]) -> list[Path]:
-    """The file itself, or a folder's data files at any depth, in a fixed order."""
-    if not path.is_dir():
-        return [path]
-    found: list[Path] = []
-    others: list[Path] = []
-    for file in sorted(path.rglob("*")):
-        if file.is_file() and not any(is_hidden(part) for part in file.relative_to(path).parts):
-            (found if suffix(file) in SUFFIXES else others).append(file)
-    if not found:
-        raise UserError(f"{path} holds no file that ends in {', '.join(SUFFIXES)}.")
-    if others:
-        note(f"{path}: passed over {len(others):,} files of other kinds, such as {others[0].name}")
-    return found
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$", "__MACOSX"))

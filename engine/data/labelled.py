@@ -1,33 +1,22 @@
-"""Labelled examples from a file, a folder per class, or one of the paper's tasks."""
+"""Labelled examples from tables, or from a folder for each class."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import UserError
-from ..settings import Settings
-from . import hub
-from .columns import as_text, find_column, need_column
-from .draws import Purpose, generator
-from .files import ASSETS, Reading, data_files, is_hidden, lines, suffix
+from .cells import Profile, as_text
+from .columns import aspect_column, described, label_column, text_column
+from .files import TEXT_SUFFIXES, Reading, lines, suffix
+from .folders import OTHER, split_files
+from .labels import known_spellings, missing_labels, unsupported
 from .tables import Row, Table, from_records, read_table
 
-MAX_LABELS = 1000
-_NO_LABEL = re.compile(r"|NaN|nan|#N/A|#[A-Z/0]+[!?]")  # Empty, or a spreadsheet's error.
-HUB_TASKS = {
-    "sst5": "SetFit/sst5",
-    "imdb": "stanfordnlp/imdb",
-    "yelp2": "fancyzhx/yelp_polarity",
-    "yelp5": "Yelp/yelp_review_full",
-}
+Tables = Iterable[tuple[Table, Reading]]
 
 
 class Example(NamedTuple):
@@ -37,205 +26,149 @@ class Example(NamedTuple):
 
 
 @dataclass
-class Splits:
+class Labelled:
     name: str
-    labels: list[str]
-    train: list[Example]
-    valid: list[Example]
-    test: list[Example]
-    left_out: dict[str, int]
+    examples: list[Example] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # The column for each role.
+    order: list[str] = field(default_factory=list)  # Of the labels, if the data set states one.
+    left_out: Counter[str] = field(default_factory=Counter)  # Rows, by the reason.
+    unlabelled: list[str] = field(default_factory=list)  # The texts of rows with no label.
 
-    @property
-    def has_aspects(self) -> bool:
-        return self.train[0].aspect is not None
-
-    def shared_with_test(self) -> int:
-        """Test examples whose text is also in the training data."""
-        seen = {_same_text(example) for example in self.train}
-        return sum(_same_text(example) in seen for example in self.test)
-
-    def digest(self) -> str:
-        content = json.dumps([self.train, self.valid, self.test])
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+    def spelled_as(self, labels: Sequence[str]) -> list[Example]:
+        """The examples, with their labels as training spells them."""
+        spelled = known_spellings(self.name, (example.label for example in self.examples), labels)
+        return [example._replace(label=spelled[example.label]) for example in self.examples]
 
 
-def _same_text(example: Example) -> str:
-    return " ".join(example.text.casefold().split())
+def _is_class_folders(files: Sequence[Path], root: Path) -> bool:
+    """Whether each example is a text file in the folder of its class."""
+    in_folders = {file.parent for file in files if suffix(file) in TEXT_SUFFIXES} - {root}
+    return len({folder.parent for folder in in_folders}) < len(in_folders)
 
 
-def _same_label(label: str) -> str:
-    """`Positive` is `positive`, and `1.0` and `1e+00` are `1`."""
-    label = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".") or label
-    if re.fullmatch(r"[-+]?\d{1,15}([.,]0+)?|[-+]?\d(\.\d+)?e[-+]\d\d", label):
-        return as_text(float(label.replace(",", ".")))
-    return label
+def _class_rows(files: Sequence[Path], root: Path, reading: Reading) -> Iterator[Row]:
+    depth = max(len(file.parts) for file in files)
+    examples = [file for file in files if len(file.parts) == depth]
+    parent = examples[0].parent.parent
+    for file in examples:
+        if file.parent.parent != parent or suffix(file) not in TEXT_SUFFIXES:
+            raise UserError(
+                f"{root} must hold one folder a class, with one .txt file an example, but has "
+                f"{file}. Name the folder of one split, or one file."
+            )
+    if beside := [file for file in files if len(file.parts) < depth]:
+        if stray := next(
+            (file for file in beside if file.parent not in (parent, *parent.parents)), None
+        ):
+            raise UserError(f"{stray} is not as deep in {root} as the other examples.")
+        reading.note(
+            f"{root}: passed over {len(beside):,} files beside the classes' folders, such as {beside[0].name}"
+        )
+    for file in examples:
+        if file.parent.name != "unsup":  # IMDB keeps its unlabelled reviews there.
+            yield {"text": "".join(lines(file, reading)), "label": file.parent.name}
 
 
-def _reason_to_drop(text: str, aspect: str | None, label: str) -> str | None:
+def labelled_tables(root: Path, files: Sequence[Path], reading: Reading) -> Tables:
+    if root.is_dir() and _is_class_folders(files, root):
+        table = from_records(root, _class_rows(files, root, reading))
+        yield table, Reading("text", "label", note=reading.note)
+    else:
+        yield from ((read_table(file, reading), reading) for file in files)
+
+
+def held_out_tables(path: Path, wanted: str, reading: Reading) -> Tables:
+    """The data that `--valid` or `--test` names. Of a folder of splits, that is the `wanted` one."""
+    files = split_files(path, reading.note)
+    if len(files) > 1:
+        present = [split for split in (wanted, "valid", "train") if split in files]
+        if present[0] == "train" and files.keys() != {"train", OTHER}:
+            raise UserError(f"{path} has no {wanted} split. Name the file or folder of one split.")
+        reading.note(f"{path}: reading only its {present[0]} split")
+        return labelled_tables(path, files[present[0]], reading)
+    return labelled_tables(path, files["train"], reading)
+
+
+def _reason_to_drop(example: Example, missing: set[str]) -> str | None:
+    text, aspect, label = example
     if not text or aspect == "":
         return "no aspect" if text else "no text"
-    if _NO_LABEL.fullmatch(label):
+    if label in missing:
         return "no label"
-    if label[0].isdigit() and text.casefold() in ("total", "grand total"):
+    if label[0].isdigit() and len(text) < 20 and text.casefold() in ("total", "grand total"):
         return "a spreadsheet's total"
     return "the label conflict" if aspect and label.casefold() == "conflict" else None
 
 
-def _class_folders(folders: list[Path], reading: Reading) -> Iterator[Row]:
-    for folder in folders:
-        if folder.name == "unsup":
-            reading.note(f"{folder}: passed over, since IMDB keeps unlabelled reviews there")
-            continue
-        for file in data_files(folder, reading.note):
-            if file.parent != folder or suffix(file) not in (".txt", ".text"):
-                raise UserError(
-                    f"{folder.parent} must hold one folder a class, with one .txt file an "
-                    f"example, but has {file}. Name the folder of one split, or one file."
-                )
-            yield {"text": "".join(lines(file, reading.encoding)), "label": folder.name}
+def _short(cell: Any) -> Any:
+    """Enough of a cell to serve as a label. Keeping whole columns of prose would waste memory."""
+    return (
+        cell[:300]
+        if isinstance(cell, str | bytes)
+        else cell[:3]
+        if isinstance(cell, list)
+        else cell
+    )
 
 
-def labelled_tables(path: Path, reading: Reading) -> Iterator[tuple[Table, Reading]]:
-    folders = sorted(p for p in path.glob("*") if p.is_dir() and not is_hidden(p.name))
-    if folders:
-        yield from_records(path, _class_folders(folders, reading)), Reading(note=reading.note)
-        return
-    for file in data_files(path, reading.note):
-        yield read_table(file, reading, labelled=True), reading
+def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str, str]]:
+    text = text_column(table, reading)
+    aspect = aspect_column(table, text, reading)
+    # A file may be sorted by its labels, so their column is chosen only when all rows are read.
+    others: dict[str, list[Any]] = {
+        name: [] for name in table.columns if name not in (text, aspect)
+    }
+    inputs = []
+    for row in table.rows:
+        inputs.append((table.text(row, text), None if aspect is None else table.text(row, aspect)))
+        for name, cells in others.items():
+            cells.append(_short(row.get(name)))
+    step = len(inputs) // 20_000 + 1
+    label = label_column(
+        table, {name: Profile(cells[::step]) for name, cells in others.items()}, reading
+    )
+    if label not in others:
+        role = "text" if label == text else "aspect"
+        raise UserError(f'{table.name}: "{label}" can\'t be both the {role} and the label.')
+    if any(isinstance(cell, list | dict) for cell in others[label]):
+        cause = f'Column "{label}" of {table.name} holds a list of labels for each text.'
+        raise unsupported("multi-label classification", cause, "Give each text one label.")
+    names = {cell: table.text({label: cell}, label) for cell in set(map(as_text, others[label]))}
+    examples = [
+        Example(*pair, names[as_text(cell)])
+        for pair, cell in zip(inputs, others[label], strict=True)
+    ]
+    return examples, {"text": text, "label": label} | ({"aspect": aspect} if aspect else {})
 
 
-def read_examples(
-    name: object, tables: Iterable[tuple[Table, Reading]], left_out: Counter[str]
-) -> list[Example]:
-    examples = []
+def read_examples(name: object, tables: Tables) -> Labelled:
+    """The columns that are chosen for the first table are preferred in the later ones."""
+    result, said = Labelled(str(name)), ""
     for table, reading in tables:
-        if not table.columns:
+        if not table.sample or (table.plain and not any(row["text"] for row in table.sample)):
             continue
-        text_column = table.text_column(reading)
-        label_column = need_column(table.name, table.columns, "label", reading)
-        aspect_column = find_column(table.name, table.columns, "aspect", reading)
-        if text_column == label_column:
-            raise UserError(f'{table.name}: "{text_column}" can\'t be both the text and the label.')
-        dropped: Counter[str] = Counter()
-        for row in table.rows:
-            text, label = table.text(row, text_column), table.text(row, label_column)
-            aspect = None if aspect_column is None else table.text(row, aspect_column)
-            if reason := _reason_to_drop(text, aspect, label):
+        reading = replace(reading, remembered={**reading.remembered, **result.columns})
+        examples, columns = _read_table(table, reading)
+        result.columns = result.columns or columns
+        result.order = result.order or table.classes.get(columns["label"], [])
+        if said != (choice := described(table, columns)):
+            reading.note(f"{table.name}: {(said := choice)}")
+        missing, dropped = missing_labels({example.label for example in examples}), Counter[str]()
+        for example in examples:
+            if reason := _reason_to_drop(example, missing):
                 dropped[reason] += 1
+                result.unlabelled.append(example.text)
             else:
-                examples.append(Example(text, aspect, label))
+                result.examples.append(example)
         for reason, count in dropped.items():
             reading.note(f"{table.name}: left out {count:,} rows with {reason}")
-        left_out.update(dropped)
-    if not examples:
-        raise UserError(f"{name} has no row with both a text and a label.")
-    return examples
+        result.left_out.update(dropped)
+    return result
 
 
-def _label_names(name: str, examples: Sequence[Example]) -> list[str]:
-    """Each label under its commonest spelling; numbers in their order, words in the alphabet's."""
-    counts = Counter(example.label for example in examples)
-    spellings = {
-        _same_label(label): label for label in sorted(counts, key=lambda s: (counts[s], s))
-    }
-    if not 2 <= len(spellings) <= MAX_LABELS:
-        raise UserError(
-            f"{name} has {len(spellings):,} distinct labels, such as {examples[0].label[:40]!r}; a "
-            f"classifier needs 2 to {MAX_LABELS:,}. Check the data and --label-column."
-        )
-    if all(re.fullmatch(r"-?\d+", key) for key in spellings):
-        return sorted(spellings, key=int)
-    return [spellings[key] for key in sorted(spellings)]
-
-
-def with_known_labels(
-    name: object, examples: Sequence[Example], labels: list[str]
-) -> list[Example]:
-    known = {_same_label(label): label for label in labels}
-    spelled = {label: known.get(_same_label(label), "") for label in {e.label for e in examples}}
-    if unknown := sorted(label for label, name in spelled.items() if not name):
-        raise UserError(
-            f"{name} has labels that training never saw: {', '.join(unknown[:10])}. "
-            f"Training has: {', '.join(labels[:30])}. Relabel or remove those rows."
-        )
-    return [example._replace(label=spelled[example.label]) for example in examples]
-
-
-def _hold_out(name: str, examples: list[Example]) -> tuple[list[Example], list[Example]]:
-    """A tenth of each label's texts. Rows with one text stay together, and every label trains.
-
-    The split ignores `--seed`, so that runs with different seeds are compared on the same rows.
-    """
-    texts = [_same_text(example) for example in examples]
-    by_label: dict[str, dict[str, None]] = {}
-    for text, example in zip(texts, examples, strict=True):
-        by_label.setdefault(example.label, {})[text] = None
-    placed = {next(iter(group)) for group in by_label.values()}  # These stay in training.
-    held: set[str] = set()
-    draws = generator(0, 0, Purpose.SPLIT)
-    for group in by_label.values():
-        free = [text for text in group if text not in placed]
-        held.update(free[i] for i in draws.permutation(len(free))[: max(round(len(free) / 10), 1)])
-        placed.update(free)
-    if not held:
-        raise UserError(f"{name} has too few texts to set some aside for validation. Pass --valid.")
-    pairs = list(zip(texts, examples, strict=True))
-    return [e for t, e in pairs if t not in held], [e for t, e in pairs if t in held]
-
-
-def semeval_files(task: str, folder: str | None) -> dict[str, Path]:
-    if folder is None:
-        raise UserError(
-            f"--task {task} needs your copy of SemEval-2014 Task 4. Pass --task-folder."
-        )
-    root, domain = Path(folder), "lap" if task == "lap14" else "rest"
-    files = sorted(f for f in root.rglob("*") if f.suffix.lower() in (".xml", ".json"))
-    files = [f for f in files if domain in f"{f.parent.name}/{f.name}".lower()]
-    for parent in sorted({f.parent for f in files}, key=lambda p: (len(p.parts), p)):
-        found = {
-            split: [f for f in files if f.parent == parent and word in f.name.lower()]
-            for split, word in (("train", "train"), ("valid", "dev"), ("test", "test"))
-        }
-        if len(found["train"]) == len(found["test"]) == 1:
-            return {split: paths[0] for split, paths in found.items() if paths}
-    raise UserError(
-        f'{folder} does not hold one train and one test file with "{domain}" in their names or '
-        "their folder's. Name the files with --train and --test."
-    )
-
-
-def load_splits(settings: Settings, reading: Reading) -> Splits:
-    task = settings.task or (None if settings.train else "mr")
-    named = {"train": settings.train, "valid": settings.valid, "test": settings.test}
-    paths = {split: Path(path) for split, path in named.items() if path}
-    if task:
-        reading = Reading(note=reading.note)
-    if task == "mr":
-        paths = {split: ASSETS / "mr" / f"{split}.tsv" for split in named}
-    elif task in ("lap14", "res14"):
-        paths = semeval_files(task, settings.task_folder)
-    sources: dict[str, tuple[object, Iterable[tuple[Table, Reading]]]]
-    sources = {split: (path, labelled_tables(path, reading)) for split, path in paths.items()}
-    if task in HUB_TASKS:
-        splits = {"train": "train", "test": "test"} | (
-            {"valid": "validation"} if task == "sst5" else {}
-        )
-        reading = replace(reading, text_column="text", label_column="label")
-        sources = {
-            s: (task, [(hub.dataset_table(HUB_TASKS[task], n), reading)]) for s, n in splits.items()
-        }
-
-    name = "the bundled sample (MR)" if task == "mr" else task or str(settings.train)
-    left_out: Counter[str] = Counter()
-    parts = {split: read_examples(*source, left_out) for split, source in sources.items()}
-    if len({e.aspect is None for part in parts.values() for e in part}) > 1:
-        raise UserError(f"Of {name} and its validation and test data, only some have aspects.")
-    labels = _label_names(name, parts["train"])
-    parts = {
-        split: with_known_labels(sources[split][0], part, labels) for split, part in parts.items()
-    }
-    if "valid" not in parts:
-        parts["train"], parts["valid"] = _hold_out(name, parts["train"])
-    return Splits(
-        name, labels, parts["train"], parts["valid"], parts.get("test", []), dict(left_out)
-    )
+def need_examples(data: Labelled) -> Labelled:
+    if not data.examples:
+        raise UserError(f"{data.name} has no row with both a text and a label.")
+    if len({example.aspect is None for example in data.examples}) > 1:
+        raise UserError(f"Only some files in {data.name} have aspects.")
+    return data

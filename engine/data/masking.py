@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from .codes import ID, IN_WORD, SENTIMENT, STARTS_WORD
 from .ragged import Ragged
-from .sentences import ID, IN_WORD, SENTIMENT, STARTS_WORD
 
 MASKED_SHARE = 0.85  # Of the chosen words; the rest stay as they are.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from typing import Any
 
 from ..atomic import replacing
 from ..errors import UserError
+from .files import STDIN
 from .tables import Row
 
 _FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.,eE+-]*$)|[\t\r]")
@@ -38,10 +40,29 @@ def _line(row: Row) -> str:
     return _json({name: _finite(value) for name, value in row.items()}) + "\n"
 
 
-def check_output(path: Path, source: Path | None) -> None:
+def _is_file_behind(stream: Any, path: Path) -> bool:
+    """Whether the shell has redirected a standard stream from or to `path`."""
+    try:
+        return path.is_file() and os.path.samestat(os.fstat(stream.fileno()), path.stat())
+    except (OSError, ValueError):  # The stream is closed, or is no file of the system's.
+        return False
+
+
+def check_output(path: Path | None, source: Path | None) -> None:
+    """`source` is STDIN for standard input, and None for texts on the command line."""
+    if path is None:
+        if source and _is_file_behind(sys.stdout, source):
+            raise UserError(
+                f"The output is redirected to {source}, which is the input. Choose another file."
+            )
+        return
     if path.suffix.lower() not in (".jsonl", ".csv"):
         raise UserError(f"--output {path} must end in .jsonl or .csv.")
-    if source and path.exists() and source.exists() and path.samefile(source):
+    if source == STDIN:
+        same = _is_file_behind(sys.stdin, path)
+    else:
+        same = bool(source and path.exists() and source.exists() and path.samefile(source))
+    if same:
         raise UserError(f"--output {path} is the input. Choose another file.")
 
 

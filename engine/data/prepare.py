@@ -6,8 +6,9 @@ import hashlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import closing
@@ -15,13 +16,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
-from .sentences import Recipe, SentenceCoder
+from .sentences import Coded, Recipe, SentenceCoder
 from .sources import Source
 
-Coded = tuple[np.ndarray, np.ndarray, int]
 _JOB = 2**20  # characters
 _JOBS_WORTH_A_POOL = 8
 _coder: SentenceCoder  # A worker's own.
@@ -39,7 +38,7 @@ def _jobs(documents: Iterable[str]) -> Iterator[list[str]]:
     yield job
 
 
-def _start_worker(recipe: Recipe) -> None:
+def _start_worker(coder: type[SentenceCoder], recipe: Recipe) -> None:
     global _coder
 
     def leave_with_parent() -> None:  # A pool's workers would outlive a `kill -9`.
@@ -49,25 +48,29 @@ def _start_worker(recipe: Recipe) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=leave_with_parent, daemon=True).start()
-    _coder = SentenceCoder(recipe)
+    _coder = coder(recipe)
 
 
 def _code(job: list[str]) -> Coded:
     return _coder(job)
 
 
-def _coded(jobs: Iterator[list[str]], recipe: Recipe) -> Generator[Coded]:
+def _coded(
+    jobs: Iterator[list[str]], coder: type[SentenceCoder], recipe: Recipe
+) -> Generator[Coded]:
     """Results in order, with only a few jobs in flight so that memory stays flat."""
     first = list(islice(jobs, _JOBS_WORTH_A_POOL))
     if len(first) < _JOBS_WORTH_A_POOL:
-        yield from map(SentenceCoder(recipe), first)
+        yield from map(coder(recipe), first)
         return
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
+    if sys.platform == "win32":
+        cores = min(cores, 61)  # Windows allows a pool no more.
     # A fork would inherit torch's threads and the lock on the store.
     with ProcessPoolExecutor(
-        cores, multiprocessing.get_context("spawn"), _start_worker, (recipe,)
+        cores, multiprocessing.get_context("spawn"), _start_worker, (coder, recipe)
     ) as pool:
         pending: deque[Future[Coded]] = deque()
         for job in chain(first, jobs):
@@ -77,34 +80,34 @@ def _coded(jobs: Iterator[list[str]], recipe: Recipe) -> Generator[Coded]:
         yield from (future.result() for future in pending)
 
 
-def write_store(source: Source, recipe: Recipe, folder: Path) -> dict[str, Any]:
+def write_store(
+    source: Source, recipe: Recipe, folder: Path, coder: type[SentenceCoder] = SentenceCoder
+) -> dict[str, Any]:
     """Writes `codes.bin` and `sentences.bin`, and returns their counts and digest."""
-    digest, sentences, tokens, wordless = hashlib.sha256(), 0, 0, 0
+    digest, counts = hashlib.sha256(), Counter[str]()
     with (
         (folder / "codes.bin").open("wb") as codes_file,
         (folder / "sentences.bin").open("wb") as records_file,
-        closing(_coded(_jobs(source.documents()), recipe)) as results,
+        closing(_coded(_jobs(source.documents()), coder, recipe)) as results,
         tqdm(desc="preparing", unit=" sentences", unit_scale=True, delay=3, mininterval=2) as bar,
     ):
-        for codes, records, dropped in results:
-            records["start"] = tokens + records["length"].cumsum() - records["length"]
+        for codes, records, wordless, unknown, seen in results:
+            records["start"] = counts["tokens"] + records["length"].cumsum() - records["length"]
             codes_file.write(codes.data)
             records_file.write(records.tobytes())
             digest.update(codes.data)
-            sentences, tokens, wordless = (
-                sentences + len(records),
-                tokens + len(codes),
-                wordless + dropped,
+            counts.update(
+                sentences=len(records),
+                tokens=len(codes),
+                wordless=wordless,
+                unknown=unknown,
+                seen=seen,
             )
+            counts.update({name: int(records[name].sum()) for name in ("words", "sentiment")})
             bar.update(len(records))
-            if source.stop_after and sentences >= source.stop_after:
+            if source.stop_after and counts["sentences"] >= source.stop_after:
                 break
         for file in (codes_file, records_file):
             file.flush()
             os.fsync(file.fileno())
-    return {
-        "sentences": sentences,
-        "tokens": tokens,
-        "wordless": wordless,
-        "digest": digest.hexdigest()[:16],
-    }
+    return {**counts, "digest": digest.hexdigest()[:16]}

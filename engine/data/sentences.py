@@ -6,25 +6,25 @@ import hashlib
 import json
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from .codes import ID, IN_WORD, SENTIMENT, STARTS_WORD, Codes
 from .files import ASSETS
-from .lexicon import fold
 from .tokenizer import Tokenizer
 
-# A code is a token's id, with these flags above it.
-ID, IN_WORD, STARTS_WORD, SENTIMENT = 2**24 - 1, 2**24, 2**25, 2**26
 SENTENCE = np.dtype(
     [("start", "<i8"), ("hash", "<u8"), ("length", "<u2"), ("words", "<u2"), ("sentiment", "<u2")]
 )
 PUNKT = ASSETS / "punkt.json"
-_COMPOUND = re.compile(r"\w+(?:[-'’]\w+)*")
-_LONGEST_RUN = 1000  # characters without a space; Punkt's time is quadratic in them
-_LONG_RUN = re.compile(rf"(?<!\S)\S{{{_LONGEST_RUN + 1},}}")
+LONGEST_RUN = 1000  # characters without a space; Punkt's time is quadratic in them
+LONG_RUN = re.compile(rf"(?<!\S)\S{{{LONGEST_RUN + 1},}}")
+_FULL_STOP = re.compile(r"(?<=[。！？])(?![。！？”’」』）])")  # Punkt knows none of these.
+_LONE_SPACE = re.compile(r"(?<=\S) (?=\S)")
+_PASSAGE = re.compile(r"\S.{0,50000}\S*", re.DOTALL)  # The most that is tokenised in one call.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,16 @@ class Recipe:
     split: bool
 
 
+class Coded(NamedTuple):
+    codes: np.ndarray
+    records: np.ndarray  # of SENTENCE
+    wordless: int  # Sentences that were left out, since they hold no word.
+    unknown: int  # Tokens outside the vocabulary, in those sentences too.
+    seen: int  # All tokens of the text.
+
+
 def sentence_splitter() -> Callable[[str], list[str]]:
+    import nltk
     from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer
 
     saved, parameters = json.loads(PUNKT.read_text(encoding="utf-8")), PunktParameters()
@@ -43,54 +52,64 @@ def sentence_splitter() -> Callable[[str], list[str]]:
     parameters.sent_starters = set(saved["sentence_starters"])
     for context, words in saved["case_contexts"].items():
         parameters.ortho_context.update(dict.fromkeys(words.split(), int(context)))
-    return PunktSentenceTokenizer(parameters).tokenize
+    punkt, guard = PunktSentenceTokenizer(parameters), getattr(nltk, "redos", None)
+
+    def split(document: str) -> list[str]:
+        # NLTK 3.10 gives a pattern five seconds by the clock, which a suspended run or a busy
+        # machine exceeds. LONGEST_RUN is what bounds the time here.
+        assert guard is not None
+        limit, guard.DEFAULT_TIMEOUT = guard.DEFAULT_TIMEOUT, None
+        try:
+            return list(punkt.tokenize(document))
+        finally:
+            guard.DEFAULT_TIMEOUT = limit
+
+    return punkt.tokenize if guard is None else split
 
 
-class _Codes(dict[str, bytes]):
-    """The codes of each run of characters between spaces, worked out when it is first seen.
-
-    No token spans a space, so a sentence is its runs' codes joined, and most runs are repeats.
-    """
-
-    def __init__(self, recipe: Recipe, prefix: str) -> None:
-        self.tokenizer, self.lexicon, self.prefix = recipe.tokenizer.build(), recipe.lexicon, prefix
-        self.tokenizer.encode_special_tokens = True  # "[MASK]" in a user's text is just text.
-        self.unknown = recipe.tokenizer.special("unk")
-
-    def __missing__(self, run: str) -> bytes:
-        if len(self) > 1_000_000:
-            self.clear()
-        text = self.prefix + run
-        encoding = self.tokenizer.encode(text, add_special_tokens=False)
-        codes, offsets, owners = encoding.ids, encoding.offsets, encoding.word_ids
-        # The tokenizer cuts "well-made" into three words; the lexicon may know it as one.
-        for index, match in enumerate(_COMPOUND.finditer(text)):
-            if fold(match[0]) in self.lexicon:
-                inside = [match.start() <= a < match.end() for a, _ in offsets]
-                owners = [-1 - index if i else o for i, o in zip(inside, owners, strict=True)]
-        for _, group in groupby(range(len(codes)), owners.__getitem__):
-            pieces = [i for i in group if codes[i] != self.unknown]
-            word = text[offsets[pieces[0]][0] : offsets[pieces[-1]][1]].strip() if pieces else ""
-            if any(map(str.isalnum, word)):
-                for i in pieces:
-                    codes[i] |= IN_WORD | SENTIMENT * (fold(word) in self.lexicon)
-                codes[pieces[0]] |= STARTS_WORD
-        self[run] = array("I", codes).tobytes()
-        return self[run]
-
-
-def _spaced(match: re.Match[str]) -> str:
-    return " ".join(match[0][i : i + _LONGEST_RUN] for i in range(0, len(match[0]), _LONGEST_RUN))
+def _passages(document: str) -> Iterator[str]:
+    """The document, cut inside each run of characters that is too long."""
+    start = 0
+    for run in LONG_RUN.finditer(document):
+        cut = run.start()
+        while cut + LONGEST_RUN < run.end():
+            stop = max(document.rfind(mark, cut, cut + LONGEST_RUN) for mark in "。！？")
+            cut = stop + 1 if stop >= 0 else cut + LONGEST_RUN
+            yield document[start:cut]
+            start = cut
+    yield document[start:]
 
 
 class SentenceCoder:
     def __init__(self, recipe: Recipe) -> None:
-        self._split = sentence_splitter() if recipe.split else lambda document: [document]
-        self._first, self._later = _Codes(recipe, ""), _Codes(recipe, " ")
+        tokenizer = recipe.tokenizer
+        self._splits = recipe.split
+        self.split = sentence_splitter() if recipe.split else lambda document: [document]
+        self._unknown, built = tokenizer.special("unk"), tokenizer.build_for_corpus()
+        self.first, self.later = (Codes(built, self._unknown, recipe.lexicon, p) for p in ("", " "))
+        self._by_word = tokenizer.splits_at_spaces
         self._room = recipe.max_length - 2
         self._cls, self._sep = (
-            array("I", [recipe.tokenizer.special(n)]).tobytes() for n in ("cls", "sep")
+            array("I", [tokenizer.special(n)]).tobytes() for n in ("cls", "sep")
         )
+
+    def sentences(self, document: str) -> Iterable[str]:
+        for passage in _passages(document):
+            for sentence in self.split(passage):
+                unspaced = self._splits and not sentence.isascii()
+                yield from map(str.strip, _FULL_STOP.split(sentence) if unspaced else [sentence])
+
+    def pieces(self, sentence: str) -> list[str]:
+        """Parts whose codes, with a space between them, add up to those of the sentence.
+
+        Where the tokenizer allows it these are words, since most words are repeats. Other white
+        space than a single space stays inside a piece, as it may have tokens of its own.
+        """
+        if not self._by_word or not sentence:
+            return _PASSAGE.findall(sentence)
+        if "  " in sentence or not sentence.isprintable():
+            return _LONE_SPACE.split(sentence)
+        return sentence.split(" ")
 
     def _within_length(self, sentence: bytes) -> Iterator[bytes]:
         """A sentence that is too long goes on in the next piece, cut between words if possible."""
@@ -102,18 +121,19 @@ class SentenceCoder:
             start = end
         yield sentence[4 * start :]
 
-    def __call__(self, documents: list[str]) -> tuple[np.ndarray, np.ndarray, int]:
-        """The codes, a record for each sentence, and how many sentences held no word."""
+    def __call__(self, documents: list[str]) -> Coded:
         coded = []
         for document in documents:
-            for sentence in self._split(_LONG_RUN.sub(_spaced, document)):
-                if runs := sentence.split():
-                    whole = self._first[runs[0]] + b"".join(map(self._later.__getitem__, runs[1:]))
-                    coded += [self._cls + piece + self._sep for piece in self._within_length(whole)]
+            for sentence in self.sentences(document):
+                if pieces := self.pieces(sentence):
+                    whole = self.first[pieces[0]] + b"".join(
+                        map(self.later.__getitem__, pieces[1:])
+                    )
+                    coded += [self._cls + part + self._sep for part in self._within_length(whole)]
         codes = np.frombuffer(b"".join(coded), np.uint32)
         records = np.zeros(len(coded), SENTENCE)
         if not coded:
-            return codes, records, 0
+            return Coded(codes, records, 0, 0, 0)
         lengths = np.array([len(each) // 4 for each in coded])
         records["length"], starts = lengths, lengths.cumsum() - lengths
         for name, flags in (("words", STARTS_WORD), ("sentiment", STARTS_WORD | SENTIMENT)):
@@ -125,4 +145,9 @@ class SentenceCoder:
         )
         records["hash"] = np.frombuffer(b"".join(hashes), np.uint64)
         worded = records["words"] > 0
-        return codes[np.repeat(worded, lengths)], records[worded], int((~worded).sum())
+        counts = (
+            int((~worded).sum()),
+            int((codes == self._unknown).sum()),
+            len(codes) - 2 * len(coded),
+        )
+        return Coded(codes[np.repeat(worded, lengths)], records[worded], *counts)

@@ -1,21 +1,35 @@
-"""The one reader: any supported file as named columns and a stream of rows."""
+"""The one reader for every command: any supported file as named columns and a stream of rows."""
 
 from __future__ import annotations
 
-import io
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..errors import UserError, first_line
-from .columns import as_text, header_row, need_column, roles_named, unique_names
-from .delimited import delimited_rows
-from .files import MAX_WHOLE_FILE, Reading, lines, opened, suffix, whole
+from ..errors import UserError
+from .cells import Profile, as_text
+from .files import STDIN, Reading, suffix
+from .folders import is_saved_dataset
+from .formats.arrow import arrow_rows, class_names
+from .formats.delimited import read_text
+from .formats.excel import read_excel
+from .formats.json_files import json_lines, json_rows
+from .formats.semeval import semeval_rows
+from .headers import filled, find_header, plain, unique_names
 
 Row = dict[str, Any]
+Numbered = Iterable[tuple[int, Sequence[Any]]]  # The cells of each row, with its line number.
+T = TypeVar("T")
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2**22
+_UNREADABLE = {
+    **dict.fromkeys((".xls", ".ods", ".numbers"), "a kind of workbook that can't be read. Save it as .xlsx or CSV"),
+    **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zst"), "an archive. Unpack it, and pass what it holds"),
+    **dict.fromkeys((".pdf", ".doc", ".docx", ".rtf"), "a formatted document. Save it as plain text"),
+    **dict.fromkeys((".pkl", ".pickle"), "a pickle, which could run code. Save it as Parquet or CSV"),
+}  # fmt: skip
 
 
 @dataclass
@@ -23,10 +37,14 @@ class Table:
     name: str
     columns: list[str]
     rows: Iterator[Row]
+    sample: list[Row] = field(default_factory=list)  # The first of `rows`, to choose columns by.
     plain: bool = False  # One text a line, blank lines included.
+    has_header: bool = True  # Without one, columns are named by their numbers.
+    classes: dict[str, list[str]] = field(default_factory=dict)  # A column's own order of labels.
 
-    def text_column(self, reading: Reading) -> str:
-        return "text" if self.plain else need_column(self.name, self.columns, "text", reading)
+    @cached_property
+    def profiles(self) -> dict[str, Profile]:
+        return {name: Profile(row.get(name) for row in self.sample) for name in self.columns}
 
     def text(self, row: Row, column: str) -> str:
         value = row.get(column)
@@ -39,170 +57,162 @@ class Table:
         return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def from_records(name: object, records: Iterable[Row]) -> Table:
-    rest = iter(records)
-    first = list(islice(rest, 1000))
-    return Table(str(name), list(dict.fromkeys(chain(*first))), chain(first, rest))
+def _sampled(items: Iterable[T], cells_of: Any) -> tuple[list[T], Iterator[T]]:
+    """The first items, and the rest."""
+    rest, sample, size = iter(items), [], 0
+    for item in rest:
+        sample.append(item)
+        size += sum(len(cell) for cell in cells_of(item) if isinstance(cell, str))
+        if len(sample) == _SAMPLE_ROWS or (size > _SAMPLE_CHARACTERS and len(sample) > 2):
+            break
+    return sample, rest
 
 
-def _from_cells(
-    path: Path, numbered: Iterable[tuple[int, Sequence[Any]]], reading: Reading
+def from_records(
+    name: object, records: Iterable[Row], classes: dict[str, list[str]] | None = None
 ) -> Table:
-    def has_content(cells: Sequence[Any]) -> bool:
-        return any(as_text(cell).strip() for cell in cells)
+    """A class number becomes its name in `classes`. `datasets` stores -1 where there is no label."""
+    if classes:
+        names = {column: dict(enumerate(each)) for column, each in classes.items()}
+        records = (row | {c: names[c].get(row.get(c, -1)) for c in names} for row in records)
+    sample, rest = _sampled(records, dict.values)
+    columns = list(dict.fromkeys(chain(*sample)))
+    return Table(str(name), columns, chain(sample, rest), sample, classes=classes or {})
 
-    rest = ((number, cells) for number, cells in numbered if has_content(cells))
-    first = list(islice(rest, 200))
-    if not first:
-        return Table(str(path), [], iter(()))
-    if reading.no_header:
-        columns = [str(index) for index in range(len(first[0][1]))]
+
+def from_lines(name: object, texts: Iterable[str]) -> Table:
+    table = from_records(name, ({"text": text} for text in texts))
+    table.columns, table.plain = ["text"], True
+    return table
+
+
+def _widest_allowed(header: Sequence[str], body: Sequence[Sequence[str]]) -> int | None:
+    """How many cells a row may have, empty ones included. None allows any number of empty ones.
+
+    A separator too many in a text moves the later cells along. Where the last column may be empty,
+    the only sign of that is an empty cell too many.
+    """
+    width = max(len(header), min(map(len, body), default=0))
+    last = max((index for index, name in enumerate(header) if name.strip()), default=0)
+    regular = [row for row in body if len(row) <= width]
+    return width if any(not filled(row[last : last + 1]) for row in regular) else None
+
+
+def _from_cells(name: str, numbered: Numbered, reading: Reading, separated: bool = False) -> Table:
+    first, rest = _sampled(numbered, lambda item: item[1])
+    texts = [[as_text(cell) for cell in cells] for _, cells in first]
+    if not any(map(filled, texts)):
+        # A spreadsheet may start with any number of blank rows.
+        return _from_cells(name, rest, reading, separated) if first else Table(name, [], iter(()))
+    top = find_header(texts, reading)
+    start = 0 if top is None else top + 1
+    body = [row for row in texts[start:] if filled(row)]
+    if top is None:
+        # With a separator too many in some rows, the commonest width is the table's.
+        widths = sorted(map(len, body))
+        header = [""] * (widths[(len(widths) - 1) // 2] if separated else widths[-1])
     else:
-        texts = [[as_text(cell) for cell in cells] for _, cells in first]
-        top = header_row(texts, reading)
-        if top:
+        header = texts[top] + [""] * (0 if separated else max(map(len, texts)) - len(texts[top]))
+        if any(map(filled, texts[:top])):
             reading.note(
-                f"{path}: the header is on line {first[top][0]}; passed over the title above"
+                f"{name}: the header is on line {first[top][0]}; passed over the rows above"
             )
-        # Spreadsheets pad a table with empty columns.
-        columns = [
-            name
-            if texts[top][index].strip()
-            or has_content([r[index] for r in texts[top:] if r[index:]])
-            else ""
-            for index, name in enumerate(unique_names(texts[top]))
-        ]
-        del first[: top + 1]
+    # Spreadsheets pad a table with empty columns.
+    columns = {
+        index: column
+        for index, column in enumerate(unique_names(header))
+        if header[index].strip() or any(filled(row[index : index + 1]) for row in body)
+    }
+    unused = [index for index in range(len(header)) if index not in columns]
+    widest = _widest_allowed(header, body) if separated and len(columns) > 1 else None
+    repeat = [plain(header[index]) for index in columns] if top is not None else None
 
     def rows() -> Iterator[Row]:
-        for number, cells in chain(first, rest):
-            if has_content(cells[len(columns) :]):
+        blanks = 0  # In a table of one column, a blank line before a text is a row with no text.
+        for number, cells in chain(first[start:], rest):
+            if not any(as_text(cell).strip() for cell in cells):
+                blanks += len(columns) == 1
+                if len(columns) == 1 and separated and cells == [""]:  # It was written as "".
+                    yield from (dict.fromkeys(columns.values(), "") for _ in range(blanks))
+                    blanks = 0
+                continue
+            beyond = [*cells[len(header) :], *(cells[i] for i in unused if separated and cells[i:])]
+            if len(cells) > (widest or len(cells)) or any(as_text(c).strip() for c in beyond):
                 raise UserError(
-                    f"Line {number} of {path} has {len(cells)} cells where the table has "
-                    f"{len(columns)}. Put quotes round text that holds the separator."
+                    f"Line {number} of {name} has {len(cells)} cells where the table has "
+                    f"{len(columns)}. Put quotes round text that holds the separator, or pass "
+                    "--delimiter (none for one column)."
                 )
-            yield {name: cell for name, cell in zip(columns, cells, strict=False) if name}
+            row = {column: cells[index] for index, column in columns.items() if index < len(cells)}
+            if len(row) > 1 and _is_header_again(row.values(), repeat):
+                continue
+            yield from (dict.fromkeys(columns.values(), "") for _ in range(blanks))
+            blanks = 0
+            yield row
 
-    return Table(str(path), [name for name in columns if name], rows())
-
-
-def _record(value: Any, where: str) -> Row:
-    if isinstance(value, str):
-        return {"text": value}
-    if not isinstance(value, dict):
-        raise UserError(f"{where} is not a JSON object.")
-    return value
-
-
-def _json_lines(path: Path, reading: Reading) -> Iterator[Row]:
-    for number, line in enumerate(lines(path, reading.encoding), 1):
-        if line.strip():
-            try:
-                yield _record(json.loads(line), f"Line {number} of {path}")
-            except (ValueError, RecursionError) as error:
-                raise UserError(
-                    f"Line {number} of {path} is not JSON: {first_line(error)}"
-                ) from None
+    table = from_records(name, rows())
+    table.columns, table.has_header = list(columns.values()), top is not None
+    return table
 
 
-def _json(path: Path, reading: Reading) -> Iterator[Row]:
-    """A list of records, BERT-PT's map from ids to records, or JSON Lines under this suffix."""
-    with opened(path, "rt", encoding="latin-1") as file:
-        start = [line.strip() for line in file.read(2**20).splitlines() if line.strip()]
-    if len(start) > 1 and start[0].endswith("}") and start[1].startswith("{"):
-        yield from _json_lines(path, reading)
-        return
-    try:
-        content = whole(path).decode(reading.encoding).removeprefix("\ufeff")
-        value = json.loads(content) if content.strip() else []
-    except (ValueError, LookupError, RecursionError) as error:
-        raise UserError(
-            f"{path} is not JSON in the encoding {reading.encoding}: {first_line(error)}"
-        ) from None
-    if isinstance(value, dict) and all(isinstance(v, dict) for v in value.values()):
-        value = list(value.values())
-    for index, item in enumerate(value if isinstance(value, list) else [value]):
-        yield _record(item, f"Item {index} of {path}")
+def _is_header_again(cells: Iterable[Any], header: list[str] | None) -> bool:
+    """Files that were joined end to end keep each one's header."""
+    return header is not None and all(
+        len(text := as_text(cell)) < 2 * len(name) + 9 and plain(text) == name
+        for cell, name in zip(cells, header, strict=False)
+    )
 
 
-def _parquet(path: Path, reading: Reading) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
+def _from_json(name: str, items: Iterator[Any], reading: Reading) -> Table:
+    first = next(items, None)
+    items = chain([] if first is None else [first], items)
 
-    try:
-        with opened(path, "rb") as file:
-            for batch in pyarrow.parquet.ParquetFile(file, buffer_size=2**20).iter_batches(1024):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a readable Parquet file: {first_line(error)}") from None
+    def checked(kinds: Any) -> Iterator[tuple[int, Any]]:
+        for number, item in enumerate(items, 1):
+            if item is not None and not isinstance(item, kinds):
+                raise UserError(f"Item {number} of {name} is not a JSON object or a text.")
+            yield number, item
 
-
-def _semeval(path: Path, reading: Reading) -> Iterator[Row]:
-    from defusedxml import DefusedXmlException, ElementTree
-
-    try:
-        root = ElementTree.fromstring(whole(path))
-    except DefusedXmlException:
-        raise UserError(
-            f"{path} declares XML entities, which SemEval files do not. Remove them."
-        ) from None
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise UserError(f"{path} is not well-formed XML: {error}") from None
-    if root.find(".//aspectTerm") is None:
-        raise UserError(f"{path} has no <aspectTerm>, so it is not SemEval-2014 Task 4 XML.")
-    for sentence in root.iter("sentence"):
-        for term in sentence.iter("aspectTerm"):
-            yield {
-                "id": sentence.get("id"), "text": sentence.findtext("text"),
-                "aspect": term.get("term"), "polarity": term.get("polarity"),
-            }  # fmt: skip
+    if isinstance(first, list):
+        return _from_cells(name, ((number, item or []) for number, item in checked(list)), reading)
+    records = (
+        {"text": item} if isinstance(item, str) else item or {} for _, item in checked(dict | str)
+    )
+    return from_records(name, records)
 
 
-def _excel(path: Path, reading: Reading) -> Iterator[tuple[int, Sequence[Any]]]:
-    import zipfile
-
-    import openpyxl
-
-    def names_found(sheet: Any) -> int:
-        top = islice(sheet.iter_rows(values_only=True), 30)
-        return max((roles_named([as_text(c) for c in row], reading) for row in top), default=-1)
-
-    content = io.BytesIO(whole(path))
-    try:
-        if sum(part.file_size for part in zipfile.ZipFile(content).infolist()) > 8 * MAX_WHOLE_FILE:
-            raise ValueError("it unpacks to more than 2 GiB")
-        sheets = openpyxl.load_workbook(content, read_only=True, data_only=True).worksheets
-        for sheet in sheets:
-            sheet.reset_dimensions()  # Some programs store a wrong size, which would cut rows off.
-        sheet = max(sheets, key=names_found)
-        if len(sheets) > 1:
-            reading.note(f'{path}: reading only the sheet "{sheet.title}" of its {len(sheets)}')
-        yield from enumerate(sheet.iter_rows(values_only=True), 1)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise UserError(f"{path} is not a readable Excel workbook: {first_line(error)}") from None
+def _from_text(name: str, path: Path, reading: Reading) -> Table:
+    numbered, is_plain = read_text(path, reading)
+    if not is_plain:
+        return _from_cells(name, numbered, reading, separated=True)
+    texts = (cells[0] for _, cells in numbered)
+    first = next(texts, None)
+    # A first line is a header only if the user has named it as the column.
+    named = first and not reading.no_header and plain(first) == plain(reading.text_column or "\0")
+    return from_lines(name, texts if named or first is None else chain([first], texts))
 
 
-_RECORDS = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".parquet": _parquet,
-    ".xml": _semeval,
-}
-
-
-def read_table(path: Path, reading: Reading, *, labelled: bool = False) -> Table:
-    """A file of no known kind is plain text, unless it must have columns."""
-    kind = suffix(path)
-    if kind in _RECORDS:
-        return from_records(path, _RECORDS[kind](path, reading))
-    if kind == ".xlsx":
-        return _from_cells(path, _excel(path, reading), reading)
-    if kind in (".xls", ".ods"):
-        raise UserError(
-            f"{path} is a kind of workbook that can't be read. Save it as .xlsx or CSV."
+def read_table(path: Path, reading: Reading) -> Table:
+    """A file of no known kind is text: a table if its lines make one, or else one text a line."""
+    name, kind = "standard input" if path == STDIN else str(path), suffix(path)
+    if path.is_dir():
+        if not is_saved_dataset(path):
+            raise UserError(f"{path} is a folder. Name one file, or one split of a saved dataset.")
+        shards = sorted(path.glob("data-*.arrow"))
+        return from_records(
+            name, chain.from_iterable(map(arrow_rows, shards)), class_names(shards[0])
         )
-    if kind in (".csv", ".tsv") or labelled or (reading.text_column or "").isdecimal():
-        return _from_cells(path, delimited_rows(path, reading), reading)
-    texts = ({"text": line.rstrip("\r\n")} for line in lines(path, reading.encoding))
-    return Table(str(path), ["text"], texts, plain=True)
+    if kind in _UNREADABLE:
+        raise UserError(f"{path} is {_UNREADABLE[kind]}.")
+    if kind in (".jsonl", ".ndjson"):
+        values = json_lines(path, reading)
+        return _from_json(name, values, reading)
+    if kind == ".json":
+        return _from_json(name, json_rows(path, reading), reading)
+    if kind in (".parquet", ".arrow"):
+        return from_records(name, arrow_rows(path), class_names(path))
+    if kind == ".xml":
+        return from_records(name, semeval_rows(path))
+    if kind in (".xlsx", ".xlsm"):
+        return _from_cells(name, read_excel(path, reading), reading)
+    return _from_text(name, path, reading)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tokenizers
 
 from ..errors import UserError, first_line
@@ -17,6 +21,21 @@ from .files import ASSETS
 from .ragged import Ragged
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
+_ROLES = ("cls", "sep", "mask", "pad", "unk")
+_PROBE = "It isn't  a so-so film: 12 naïve stars\tout of 1,000 (or 好 看) 😀 !"
+_SPACE_INSIDE = re.compile(
+    "[^ ▁ĠĊĉč][ ▁Ġ][^ ▁ĠĊĉč]"
+)  # SentencePiece and byte-level BPE spell one so.
+# A long text is tokenised only as far as is needed. Cutting it may change the tokens of its last
+# word, so this many more than are kept must be found.
+_SPARE_TOKENS = 128
+_CHARACTERS_A_TOKEN = 6
+_BATCH = 2**19  # characters. Encodings are far larger than their ids.
+
+
+@dataclass
+class Encoded(Ragged):
+    cut: int = 0  # How many texts were longer than the limit.
 
 
 @dataclass(frozen=True)
@@ -27,9 +46,7 @@ class Tokenizer:
     @classmethod
     def bundled(cls) -> Tokenizer:
         built = tokenizers.BertWordPieceTokenizer(str(ASSETS / "vocab.txt"), lowercase=True)
-        config = {
-            f"{name}_token": f"[{name.upper()}]" for name in ("cls", "sep", "mask", "pad", "unk")
-        }
+        config = {f"{name}_token": f"[{name.upper()}]" for name in _ROLES}
         config["tokenizer_class"] = "BertTokenizer"
         return cls(built.to_str(), json.dumps(config | {"do_lower_case": True}))
 
@@ -51,19 +68,64 @@ class Tokenizer:
 
         try:
             loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            with tempfile.TemporaryDirectory() as saved:
-                loaded.save_pretrained(saved)
-                return cls.read(Path(saved))
         except Exception as error:
             raise UserError(
                 f"The tokenizer in {folder} can't be loaded: {first_line(error)}"
             ) from None
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise UserError(
+                f"The tokenizer in {folder} is a {type(loaded).__name__}, a slow tokenizer that is "
+                "written in Python. The engine needs a fast one, from the `tokenizers` library. "
+                "Choose a model that has one."
+            )
+        with tempfile.TemporaryDirectory() as saved:
+            loaded.save_pretrained(saved)
+            return cls.read(Path(saved))
+
+    def portable_config(self) -> dict[str, Any]:
+        """tokenizer_config.json in the words that versions 4 and 5 of `transformers` both know."""
+        local = ("is_local", "local_files_only", "name_or_path", "tokenizer_file")
+        config = {key: value for key, value in json.loads(self.config).items() if key not in local}
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+            config.setdefault(
+                "model_input_names", ["input_ids", "token_type_ids", "attention_mask"]
+            )
+        return config
 
     def build(self) -> tokenizers.Tokenizer:
         built = tokenizers.Tokenizer.from_str(self.definition)
         built.no_padding()
         built.no_truncation()
         return built
+
+    def build_for_corpus(self) -> tokenizers.Tokenizer:
+        """It knows added tokens such as `<user>`, but `[MASK]` or `[SEP]` in a text is just text."""
+        definition = json.loads(self.definition)
+        structural = {self._token(role) for role in _ROLES} - {self._token("unk")}
+        for token in definition["added_tokens"]:
+            token["special"] = token["content"] in structural
+        built = Tokenizer(json.dumps(definition), self.config).build()
+        built.encode_special_tokens = True
+        return built
+
+    @cached_property
+    def splits_at_spaces(self) -> bool:
+        """Whether a text's ids are those of its words, each tokenised alone after a space."""
+        built = self.build_for_corpus()
+        added = [token.content for token in built.get_added_tokens_decoder().values()]
+        spaced = [token for token in self.vocabulary if _SPACE_INSIDE.search(token)]
+        for text in [_PROBE, *(f"{token} and {token} too" for token in added)]:
+            first, *rest = re.split(r"(?<=\S) (?=\S)", text)
+            whole, *words = (
+                built.encode(part, add_special_tokens=False).ids
+                for part in (text, first, *(f" {word}" for word in rest))
+            )
+            if whole != list(chain(*words)):
+                return False
+        return not spaced
 
     @cached_property
     def _built(self) -> tokenizers.Tokenizer:
@@ -77,9 +139,24 @@ class Tokenizer:
     def size(self) -> int:
         return max(self.vocabulary.values()) + 1
 
+    @property
+    def max_length(self) -> int | None:
+        """The length to which `transformers` cuts a text, if the tokenizer states one."""
+        length = json.loads(self.config).get("model_max_length")
+        return int(length) if isinstance(length, int | float) and 4 <= length < 2**31 else None
+
+    def _token(self, role: str) -> str:
+        token = json.loads(self.config).get(f"{role}_token") or ""
+        return str(token["content"] if isinstance(token, dict) else token)
+
+    def count_unknown(self, texts: Ragged) -> tuple[int, int]:
+        """How many of the texts' own tokens are outside the vocabulary, and how many there are."""
+        unknown = texts.columns["ids"] == self._built.token_to_id(self._token("unk"))
+        return int(unknown.sum()), texts.tokens - 2 * len(texts)
+
     def special(self, name: str) -> int:
         """The id of "cls", "sep", "mask", "pad" or "unk"."""
-        found = self._built.token_to_id(json.loads(self.config).get(f"{name}_token") or "")
+        found = self._built.token_to_id(self._token(name))
         if found is None:
             raise UserError(f"The model's tokenizer has no {name} token, which training needs.")
         return found
@@ -96,28 +173,43 @@ class Tokenizer:
             return [t[2:] if t.startswith("##") else f" {t}" for t in tokens]
         return [self._built.decode([int(i)], skip_special_tokens=False) for i in ids]
 
+    def _encode_starts(
+        self, texts: Sequence[str], aspects: Sequence[str] | None, size: int, needed: int
+    ) -> list[Any]:
+        """Encodings of the first `size` characters of each text, or of enough for `needed` tokens."""
+        starts = [text[:size] for text in texts]
+        inputs = starts if aspects is None else list(zip(aspects, starts, strict=True))
+        encodings: list[Any] = self._built.encode_batch_fast(inputs)
+        for row, text in enumerate(texts):
+            if len(text) > size and len(encodings[row]) < needed:
+                aspect = None if aspects is None else [aspects[row]]
+                (encodings[row],) = self._encode_starts([text], aspect, 4 * size, needed)
+        return encodings
+
     def encode(
         self, texts: Sequence[str], aspects: Sequence[str] | None, max_length: int
-    ) -> Ragged:
+    ) -> Encoded:
         """`[CLS] text [SEP]`, or `[CLS] aspect [SEP] text [SEP]`. Only the text is ever cut."""
-        built = self._built
-        built.enable_truncation(
-            max_length, strategy="longest_first" if aspects is None else "only_second"
-        )
-        inputs = list(texts) if aspects is None else list(zip(aspects, texts, strict=True))
-        parts = []
-        for start in range(
-            0, max(len(inputs), 1), 4096
-        ):  # Encodings are far larger than their ids.
-            try:
-                encodings = built.encode_batch_fast(inputs[start : start + 4096])
-            except Exception as error:
-                if aspects is None or "Truncation" not in str(error):
-                    raise
-                raise UserError(
-                    f"The aspect {max(aspects, key=len)[:60]!r} leaves no room for its text in "
-                    f"{max_length} tokens. Check --aspect-column, or raise --max-length."
-                ) from None
-            types = {} if aspects is None else {"types": [e.type_ids for e in encodings]}
-            parts.append(Ragged.of(ids=[e.ids for e in encodings], **types))
-        return Ragged.join(parts)
+        needed = max_length + _SPARE_TOKENS
+        size = _CHARACTERS_A_TOKEN * needed
+        groups = np.cumsum([min(len(text), size) + 64 for text in texts]) // _BATCH
+        edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(texts)]
+        parts, cut = [], 0
+        for start, end in pairwise(edges):
+            terms = None if aspects is None else aspects[start:end]
+            encodings = self._encode_starts(texts[start:end], terms, size, needed)
+            columns = {"ids": [encoding.ids for encoding in encodings]}
+            if terms is not None:
+                columns["types"] = [encoding.type_ids for encoding in encodings]
+            for row in (row for row, ids in enumerate(columns["ids"]) if len(ids) > max_length):
+                if terms is not None and 1 not in encodings[row].sequence_ids[: max_length - 1]:
+                    raise UserError(
+                        f"The aspect {terms[row][:60]!r} leaves no room for its text in "
+                        f"{max_length} tokens. Check --aspect-column, or raise --max-length."
+                    )
+                cut += 1
+                for column in columns.values():
+                    del column[row][max_length - 1 : -1]  # The closing [SEP] stays.
+            parts.append(Ragged.of(**columns))
+        joined = Ragged.join(parts)
+        return Encoded(joined.lengths, joined.columns, cut)

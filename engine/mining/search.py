@@ -6,6 +6,7 @@ place that it could not fill holds -1.
 
 from __future__ import annotations
 
+import platform
 import re
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -168,7 +169,11 @@ def choose_search(
     """A search among `size` vectors of `width` values."""
     if choice not in ("auto", "faiss", "torch") or (choice == "torch" and factory):
         raise UserError(f"The search is {choice}. Choose auto, faiss, or (with no index) torch.")
-    if choice != "torch" and has_faiss(device):
+    # On macOS the wheels of FAISS and torch each bring an OpenMP, and the two crash together.
+    avoided = choice == "torch" or (
+        choice == "auto" and not factory and platform.system() == "Darwin"
+    )
+    if not avoided and has_faiss(device):
         return FaissSearch(device, size, width, factory, nprobe)
     if choice == "faiss" or factory:
         remedy = (

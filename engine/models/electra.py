@@ -42,9 +42,10 @@ def find_generator(settings: Settings, discriminator: Pretrained) -> Pretrained:
         new.config["vocab_size"] = shape.vocabulary
         new.config["max_position_embeddings"] = shape.positions
         return new
-    generator = Pretrained.open(
-        name, discriminator.tokenizer if name == discriminator.name else None
-    )
+    if name == discriminator.name:
+        generator = Pretrained.open(name, settings.revision, discriminator.tokenizer)
+    else:
+        generator = Pretrained.open(name)
     sizes = generator.shape.vocabulary, discriminator.shape.vocabulary
     if generator.tokenizer.vocabulary != discriminator.tokenizer.vocabulary or sizes[0] != sizes[1]:
         raise UserError(

@@ -1,4 +1,4 @@
-"""A model's files: finding or downloading them, reading them safely, and writing them."""
+"""A model's files: finding or downloading those that `transformers` would read, and writing them."""
 
 from __future__ import annotations
 
@@ -9,29 +9,70 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
-from ..atomic import write_json, write_tensors, write_text
+from ..atomic import write_json, write_text
 from ..data import tokenizer as tokenizer_files
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError, check_format, first_line
+from ..tensor_files import Damaged, read_tensors, write_tensors
 
 FORMAT = 1
 DETECTION_HEAD = "detection_head.safetensors"
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_TOKENIZER = [
+# `transformers` takes the first of these that exists, and no other file.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+_BESIDE_WEIGHTS = [
+    DETECTION_HEAD,
+    *_VOCABULARIES,
     "tokenizer*.json",
-    "vocab.*",
     "merges.txt",
+    "bpe.codes",
     "special_tokens_map.json",
     "added_tokens.json",
+    "modules.json",
+    "*Pooling/config.json",
+    "sentence_bert_config.json",
 ]
 
 
-def _fetch(name: str, patterns: list[str]) -> Path:
+def _download_error(name: str, revision: str | None, error: BaseException) -> UserError:
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
+
+    causes = [error, error.__cause__]
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return UserError(
+            f"{name} is a gated model. Accept its terms on its page on the Hub, then run "
+            "`hf auth login` or set HF_TOKEN."
+        )
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+        return UserError(f"{name} has no revision {revision}. Check --revision.")
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        return UserError(
+            f"{name} is no folder here and no model on the Hub. Check the name. If the model is "
+            "private, run `hf auth login` or set HF_TOKEN."
+        )
+    return UserError(
+        f"{name} is no folder here and can't be downloaded ({first_line(error)}). Check the "
+        "name and the network, download it elsewhere and pass its folder, or train with "
+        "--from-scratch."
+    )
+
+
+def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     path = Path(name)
     if path.is_dir():
+        if revision is not None:
+            raise UserError(f"{name} is a folder, and --revision is for a model on the Hub.")
         return path
     if (
         path.exists()
@@ -44,17 +85,18 @@ def _fetch(name: str, patterns: list[str]) -> Path:
 
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=patterns))
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The Hub's client passes on its HTTP library's errors.
+        raise _download_error(name, revision, error) from None
+
+
+def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
+    folder = _fetch(name, revision, ["config.json", "adapter_config.json"])
+    if (folder / "adapter_config.json").is_file():
         raise UserError(
-            f"{name} is no folder here and can't be downloaded ({first_line(error)}). Check the "
-            "name and the network, download it elsewhere and pass its folder, or train with "
-            "--from-scratch."
-        ) from None
-
-
-def read_config(name: str) -> dict[str, Any]:
-    folder = _fetch(name, ["config.json"])
+            f"{name} holds a PEFT adapter, which would be left out. Merge it into its model with "
+            "merge_and_unload(), and save that in a folder of its own."
+        )
     if not (folder / "config.json").is_file():
         hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise UserError(f"{name} has no config.json, so it is not a model.{hint}")
@@ -67,12 +109,31 @@ def read_config(name: str) -> dict[str, Any]:
     return config
 
 
-def weight_files(name: str) -> list[Path]:
-    for pattern in _WEIGHTS:
-        folder = _fetch(name, [pattern, DETECTION_HEAD, *_TOKENIZER])
-        if files := sorted(folder.glob(pattern)):
-            return files + list(folder.glob(DETECTION_HEAD))
-    raise UserError(f"{name} has no weights: neither model.safetensors nor pytorch_model.bin.")
+def _shard_names(index: Path) -> list[str]:
+    try:
+        return sorted(map(str, set(json.loads(index.read_bytes())["weight_map"].values())))
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"{index} is damaged: {first_line(error)}") from None
+
+
+def weight_files(name: str, config: dict[str, Any], revision: str | None = None) -> list[Path]:
+    named = config.get("transformers_weights")
+    for first in [str(named)] if named else _WEIGHTS:
+        folder = _fetch(name, revision, [first, *_BESIDE_WEIGHTS])
+        if (folder / first).is_file():
+            names = _shard_names(folder / first) if first.endswith(".index.json") else [first]
+            if names != [first]:
+                _fetch(name, revision, names)
+            for each in names:
+                if Path(each).name != each or not (folder / each).is_file():
+                    raise UserError(f"{name} has no file {each}, which should hold its weights.")
+            return [folder / each for each in names] + list(folder.glob(DETECTION_HEAD))
+    lacks = (
+        f"its config.json names {named}"
+        if named
+        else "neither model.safetensors nor pytorch_model.bin"
+    )
+    raise UserError(f"{name} has no weights: {lacks}.")
 
 
 def read_weights(files: list[Path]) -> dict[str, Tensor]:
@@ -83,8 +144,15 @@ def read_weights(files: list[Path]) -> dict[str, Tensor]:
             weights |= (
                 torch.load(file, "cpu", weights_only=True)
                 if file.suffix == ".bin"
-                else load_file(file)
+                else read_tensors(file)
             )
+        except Damaged as error:
+            raise UserError(
+                f"{str(error).rstrip('.')}. Copy or download it again. If a run of yours wrote it, "
+                "repeat that run's command without --overwrite to export it again."
+            ) from None
+        except PermissionError:
+            raise
         except Exception as error:
             raise UserError(
                 f"{file} is damaged, or holds more than tensors ({type(error).__name__})."
@@ -93,10 +161,15 @@ def read_weights(files: list[Path]) -> dict[str, Tensor]:
 
 
 def read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.txt", "vocab.json")):
+    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
         raise UserError(f"{folder} has no tokenizer. Save one there with save_pretrained.")
+    # Older versions of `transformers` keep part of a tokenizer in two more files when they save it.
+    resaved = any(
+        (folder / name).exists() for name in ("special_tokens_map.json", "added_tokens.json")
+    )
     ours = "sentiwsp" in config and all((folder / name).is_file() for name in tokenizer_files.FILES)
-    tokenizer = Tokenizer.read(folder) if ours else Tokenizer.convert(folder)
+    as_written = ours and (not resaved or config["model_type"].startswith("sentiwsp"))
+    tokenizer = Tokenizer.read(folder) if as_written else Tokenizer.convert(folder)
     if (tokens := tokenizer.size) > config["vocab_size"]:
         raise UserError(
             f"{folder} has a tokenizer of {tokens:,} tokens but {config['vocab_size']:,} embeddings."
@@ -119,19 +192,15 @@ def write_model(
     tokenizer: Tokenizer,
     max_length: int,
 ) -> None:
-    """The config goes last, so a folder that has one is whole."""
     folder.mkdir(exist_ok=True)
     write_tensors(folder / "model.safetensors", weights, {"format": "pt"})
     write_text(folder / "tokenizer.json", tokenizer.build().to_str())
-    kept = {
-        k: v
-        for k, v in json.loads(tokenizer.config).items()
-        if k not in ("is_local", "local_files_only", "name_or_path")
-    }
-    write_json(folder / "tokenizer_config.json", kept | {"model_max_length": max_length})
-    config = {
-        key: value for key, value in config.items() if key not in ("_name_or_path", "torch_dtype")
-    }
+    write_json(
+        folder / "tokenizer_config.json",
+        tokenizer.portable_config() | {"model_max_length": max_length},
+    )
+    outdated = ("_name_or_path", "torch_dtype", "transformers_weights")
+    config = {key: value for key, value in config.items() if key not in outdated}
     write_json(
         folder / "config.json",
         config | {"dtype": "float32", "sentiwsp": config.get("sentiwsp", {}) | {"format": FORMAT}},

@@ -49,6 +49,14 @@ ARCHITECTURE = {"electra": "Electra", "bert": "Bert", "roberta": "Roberta"}
 REDUNDANT = re.compile(
     r"decoder\.(weight|bias)$|generator_lm_head\.weight$|(position|token_type)_ids$"
 )
+TIED = {
+    **dict.fromkeys(
+        ("lm_head.decoder.weight", "cls.predictions.decoder.weight", "generator_lm_head.weight"),
+        "embeddings.word_embeddings.weight",
+    ),
+    "lm_head.decoder.bias": "lm_head.bias",
+    "cls.predictions.decoder.bias": "cls.predictions.bias",
+}
 IN_BASE_MODEL = re.compile(r"embeddings|encoder\.|pooler\.")
 
 

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..atomic import write_tensors
+from ..data import version1
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
+from ..tensor_files import write_tensors
 from . import folders
 from .encoder import Encoder
 from .layers import initialise
-from .names import ARCHITECTURE, IN_BASE_MODEL, REDUNDANT, plain_name, their_names
+from .names import ARCHITECTURE, IN_BASE_MODEL, REDUNDANT, TIED, plain_name, their_names
+from .pooling import Pooling
 from .shape import Shape, electra_config
 
 
@@ -28,26 +30,23 @@ class Pretrained:
     tokenizer: Tokenizer
     files: list[Path] = field(default_factory=list)
     weights: dict[str, Tensor] = field(default_factory=dict)  # Those that no module has taken.
+    pooling: Pooling = field(default_factory=Pooling)
 
     @classmethod
-    def open(cls, name: str, tokenizer: Tokenizer | None = None) -> Pretrained:
-        config = folders.read_config(name)
+    def open(
+        cls, name: str, revision: str | None = None, tokenizer: Tokenizer | None = None
+    ) -> Pretrained:
+        config = folders.read_config(name, revision)
         family = Shape.of(name, config).family  # Refuses a model before its weights are downloaded.
-        files = folders.weight_files(name)
-        stored = folders.read_weights(files)
-        tied = config.get("tie_word_embeddings", True)
-        weights = {
-            plain_name(family, k): v
-            for k, v in stored.items()
-            if not (tied and REDUNDANT.search(k))
-        }
-        return cls(
-            name,
-            config,
-            tokenizer or folders.read_tokenizer(files[0].parent, config),
-            files,
-            weights,
-        )
+        files = folders.weight_files(name, config, revision)
+        weights = {plain_name(family, k): v for k, v in folders.read_weights(files).items()}
+        if config.get("tie_word_embeddings", True):
+            # A checkpoint may store a tied weight under either of its names.
+            copies = {TIED[key]: value for key, value in weights.items() if key in TIED}
+            weights = copies | {k: v for k, v in weights.items() if not REDUNDANT.search(k)}
+        folder = files[0].parent
+        tokenizer = tokenizer or folders.read_tokenizer(folder, config)
+        return cls(name, config, tokenizer, files, weights, Pooling.read(folder))
 
     @classmethod
     def scratch(cls, tokenizer: Tokenizer, embedding: int, layers: int, width: int) -> Pretrained:
@@ -62,8 +61,9 @@ class Pretrained:
     def shape(self) -> Shape:
         return Shape.of(self.name, self.config)
 
-    def digest(self) -> str:
-        return folders.files_digest(self.files) + self.tokenizer.digest()[:16]
+    def digest(self, data_rules: int) -> str:
+        files = version1.weight_files(self.files) if data_rules == 1 else self.files
+        return folders.files_digest(files) + self.tokenizer.digest()[:16]
 
     def has(self, part: str, weight: str = "dense.weight") -> bool:
         return their_names(self.shape.family, part, weight)[0] in self.weights
@@ -103,9 +103,13 @@ class Pretrained:
         folder: Path,
         parts: dict[str, nn.Module],
         max_length: int | None = None,
+        pooling: Pooling | None = None,
         **config: Any,
     ) -> None:
-        """Writes `parts`, by their names in `their_names`, with the weights that we did not train."""
+        """Writes `parts`, by their names in `their_names`, with the weights that we did not train.
+
+        `pooling` is what the model was trained with, if that is not what it came with.
+        """
         family, config = self.shape.family, self.config | config
         kinds = {"generator": "ForMaskedLM", "classifier": "ForSequenceClassification"}
         if family == "electra":
@@ -124,7 +128,7 @@ class Pretrained:
         ]
         if beside:
             write_tensors(
-                folder / folders.DETECTION_HEAD, {name: weights.pop(name) for name in beside}
+                folder / folders.DETECTION_HEAD, {name: weights.pop(name) for name in beside}, {}
             )
         if all(IN_BASE_MODEL.match(name) for name in weights):
             kind = "Model"
@@ -134,6 +138,8 @@ class Pretrained:
             }
         if kind:
             config["architectures"] = [ARCHITECTURE[family] + kind]
-        folders.write_model(
-            folder, config, weights, self.tokenizer, max_length or self.shape.max_length
-        )
+        max_length = max_length or self.shape.max_length
+        folders.write_model(folder, config, weights, self.tokenizer, max_length)
+        if "generator" not in parts:
+            kept = Pooling() if self.pooling.unknown else self.pooling
+            (pooling or kept).write(folder, self.shape.hidden, max_length)

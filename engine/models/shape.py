@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import UserError
 
 FAMILIES = ("electra", "bert", "roberta")
+LSTM_TYPE = "sentiwsp-bilstm"
 _ONLY = {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
 _SIZES = (
     "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size",
@@ -43,6 +44,13 @@ class Shape:
     @classmethod
     def of(cls, name: str, config: dict[str, Any], dropout: float | None = None) -> Shape:
         family = config.get("model_type")
+        if family is None:
+            raise UserError(
+                f'The config.json of {name} has no "model_type". If it is a plain ELECTRA, BERT or '
+                'RoBERTa, add a line such as "model_type": "roberta".'
+            )
+        if family == LSTM_TYPE:
+            raise UserError(f"{name} is a Bi-LSTM, which can predict but can't be trained further.")
         if family not in FAMILIES:
             raise UserError(
                 f"{name} is a {family} model. Only ELECTRA, BERT and RoBERTa are supported."

@@ -13,8 +13,11 @@ from torch import Tensor
 
 from ..data.draws import Order, dropout_keys
 from ..data.files import Reading
-from ..data.labelled import Example, load_splits
-from ..data.ragged import IGNORED, Ragged, padded
+from ..data.fit import vocabulary_misfit
+from ..data.labelled import Example
+from ..data.ragged import IGNORED, padded
+from ..data.sources import splits_of
+from ..data.tokenizer import Encoded, Tokenizer
 from ..models.bilstm import BiLSTM
 from ..models.classifiers import Labeller
 from ..models.groups import parameter_groups
@@ -29,6 +32,16 @@ from ..settings import Settings
 from .classify import model_inputs, probabilities, word_weights
 
 _HEADLINE = ("accuracy", "macro_f1")
+_LSTM_LENGTHS = 64, 2048  # The shortest and the longest default, in tokens.
+
+
+def _length_for(examples: list[Example]) -> int:
+    """An LSTM has no limit of its own. This one leaves 99 in 100 training texts whole."""
+    sample, (shortest, longest) = examples[:: len(examples) // 5000 + 1], _LSTM_LENGTHS
+    texts = [f"{example.aspect or ''} {example.text}" for example in sample]
+    lengths = Tokenizer.bundled().encode(texts, None, longest).lengths
+    needed = int(np.percentile(lengths, 99, method="higher")) + 1  # An aspect has a [SEP] too.
+    return min(max(-(-needed // 16) * 16, shortest), longest)
 
 
 class FinetunePhase(Phase):
@@ -41,16 +54,26 @@ class FinetunePhase(Phase):
     ) -> None:
         super().__init__(settings, backend, say)
         s = settings
-        splits = self.splits = load_splits(s, Reading.of(s, say))
+        splits = self.splits = splits_of(s, Reading.of(s, say))
         self.counts = {name: len(getattr(splits, name)) for name in ("train", "valid", "test")}
         say(
             f"data: {splits.name}, " + ", ".join(f"{n:,} {name}" for name, n in self.counts.items())
             + f"; labels: {', '.join(splits.labels[:20])}" + "; with aspects" * splits.has_aspects
         )  # fmt: skip
+        if s.max_length is None:
+            s.max_length = _length_for(splits.train)
         self.labeller = Labeller.new(source, splits.labels, splits.has_aspects, s, say)
+        self.labeller.columns = splits.columns
         self.model = self.labeller.model.to(backend.device)
         self.groups = parameter_groups(self.model, s.weight_decay, s.layer_decay)
         self.encoded = {name: self._encode(getattr(splits, name)) for name in self.counts}
+        self.cut = {name: texts.cut for name, (texts, _) in self.encoded.items()}
+        counts = ", ".join(f"{count:,} {name}" for name, count in self.cut.items())
+        say(f"max length: {s.max_length:,} tokens; texts cut to it: {counts}")
+        if misfit := vocabulary_misfit(
+            *self.labeller.tokenizer.count_unknown(self.encoded["train"][0])
+        ):
+            self.misfits.append(misfit)
         self.order, self.epoch = (
             Order(len(splits.train), s.seed),
             -(-len(splits.train) // s.batch_size),
@@ -61,14 +84,14 @@ class FinetunePhase(Phase):
         self.adam_eps = 1e-8 if source is None else self.adam_eps
         self.inputs = {
             "data": (splits.name, splits.digest()),
-            "model": (s.model, source.digest() if source else s.model),
+            "model": (s.model, source.digest(s.data_rules) if source else s.model),
         }
         self._best = {
             name: torch.zeros(weight.shape) for name, weight in self.model.named_parameters()
         }
         self._best_so_far = torch.tensor([-1.0, 0.0], dtype=torch.float64)  # accuracy, step
 
-    def _encode(self, examples: list[Example]) -> tuple[Ragged, np.ndarray]:
+    def _encode(self, examples: list[Example]) -> tuple[Encoded, np.ndarray]:
         aspects = [e.aspect or "" for e in examples] if self.splits.has_aspects else None
         number = {label: index for index, label in enumerate(self.splits.labels)}
         texts = self.labeller.tokenizer.encode(
@@ -147,7 +170,9 @@ class FinetunePhase(Phase):
             "labels": self.splits.labels,
             "examples": self.counts,
             "left_out": self.splits.left_out,
-            "test_texts_in_train": self.splits.shared_with_test(),
+            "test_texts_in_train": self.splits.test_texts_in_train,
+            "columns": self.splits.columns,
+            "cut": self.cut,
             "best_epoch": self._best_so_far[1].item() / self.epoch,
             "test": None,
         }

@@ -29,9 +29,14 @@ class Pairs:
         )
         needed = max(s.batch_size, 2 if s.steps == 0 else s.negatives + 1)
         if len(self.corpus) < needed:
+            advice = (
+                f"The likely cause is that {self.corpus.misfits[0]}"
+                if self.corpus.misfits
+                else "Add data."
+            )
             raise UserError(
-                f"Only {kept}, and training needs {needed:,}. Widen --sentiment-share, raise "
-                "--max-sentences, add data, or lower --batch-size and --negatives."
+                f"Only {kept}, and training needs {needed:,}. {advice} You can also widen "
+                "--sentiment-share, raise --max-sentences, or lower --batch-size and --negatives."
             )
         say(
             f"kept: {kept}"

@@ -16,6 +16,7 @@ from ..data.ragged import Arrays, Ragged
 from ..models.encoder import Encoder
 from ..models.groups import parameter_groups
 from ..models.layers import Batch
+from ..models.pooling import Pooling
 from ..models.pretrained import Pretrained
 from ..presets import PRESETS, capped_steps
 from ..runtime.backend import Backend
@@ -57,7 +58,10 @@ class SentencePhase(Phase):
         self.model = source.encoder(s.seed, s.dropout).to(backend.device)
         self.model.recompute = s.activation_checkpointing
         self.groups = parameter_groups(self.model, s.weight_decay)
-        self.inputs = self.pairs.corpus.inputs() | {"model": (source.name, source.digest())}
+        self.inputs = self.pairs.corpus.inputs() | {
+            "model": (source.name, source.digest(s.data_rules))
+        }
+        self.misfits = self.pairs.corpus.misfits
         say(
             f"in-batch steps: {s.inbatch_steps:,}, hard-negative steps: {s.steps:,}, "
             f"refreshed every {s.refresh_every:,}"
@@ -142,4 +146,4 @@ class SentencePhase(Phase):
         return Outcome({"sentences": len(self.pairs.corpus)}, {"queries": shown})
 
     def export(self, folder: Path) -> None:
-        self.source.export(folder / "model", {"encoder": self.model})
+        self.source.export(folder / "model", {"encoder": self.model}, pooling=Pooling())

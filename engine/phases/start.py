@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..data import version1
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
 from ..models.pretrained import Pretrained
@@ -20,15 +21,17 @@ def open_model(settings: Settings, on_gpu: bool) -> Pretrained | None:
         if settings.from_scratch:
             return Pretrained.scratch(Tokenizer.bundled(), preset.embedding, *preset.shape)
         settings.model = preset.discriminator
-    source = Pretrained.open(settings.model)
+    source = Pretrained.open(settings.model, settings.revision)
     settings.fill(preset=preset_for_width(source.shape.hidden))
     return source
 
 
 def fill_defaults(settings: Settings, source: Pretrained | None) -> None:
-    """Those that do not depend on the data."""
+    """Fills in the defaults that do not depend on the data."""
     if source is None:
-        settings.fill(batch_size=64, lr=1e-3, max_length=48, warmup=0.0, weight_decay=0.0)
+        settings.fill(batch_size=64, lr=1e-3, warmup=0.0, weight_decay=0.0)
+        if settings.data_rules == 1:
+            settings.fill(max_length=version1.LSTM_LENGTH)
         return
     preset, longest = PRESETS[settings.preset], source.shape.max_length
     settings.fill(weight_decay=0.01, lr=preset.scratch_lr if settings.from_scratch else None)

@@ -49,10 +49,13 @@ class WordPhase(Phase):
             steps=capped_steps(preset.word_steps, len(self.corpus), settings.batch_size),
             head_steps=0,
         )
-        self.steps = settings.steps
+        self.steps, self.misfits = settings.steps, self.corpus.misfits
         self.inputs = self.corpus.inputs() | {
-            "model": (source.name, source.digest()),
-            "generator": (self.generator_source.name, self.generator_source.digest()),
+            "model": (source.name, source.digest(settings.data_rules)),
+            "generator": (
+                self.generator_source.name,
+                self.generator_source.digest(settings.data_rules),
+            ),
         }
 
     def masked(self, step: int) -> Ragged:

@@ -143,7 +143,13 @@ class Backend:
         """In bytes: what PyTorch has held on a GPU, or the process's resident size."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_reserved(self.device)
-        import resource
+        try:
+            import resource
+        except ImportError:  # Windows has no such module, and keeps the peak itself.
+            import psutil
+
+            held = psutil.Process().memory_info()
+            return int(getattr(held, "peak_wset", held.rss))
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
             1 if platform.system() == "Darwin" else 1024

@@ -1,4 +1,4 @@
-"""Checkpoints: one safetensors file each, written atomically. The last two are kept."""
+"""Checkpoints: one safetensors file each, written atomically with a checksum. The last two are kept."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
-from ..atomic import write_tensors
-from ..errors import UserError, check_format
+from ..errors import Interrupted, UserError, check_format
+from ..tensor_files import Damaged, read_metadata, read_tensors, write_tensors
 
 FORMAT = 1
-PATTERN = "step-*.safetensors"
+PATTERN = f"step-{'[0-9]' * 10}.safetensors"
 
 
 def _oldest_first(folder: Path) -> list[Path]:
@@ -31,15 +31,20 @@ def save(folder: Path, step: int, tensors: dict[str, Tensor], facts: dict[str, A
         )
     except OSError as error:
         where = f"from {earlier[-1].name}" if earlier else "from the start"
-        raise UserError(
-            f"The checkpoint of step {step} was not saved: {error}. Make room, and the same command resumes {where}."
+        raise Interrupted(
+            f"The checkpoint of step {step} was not saved: {error}. Make room, and the run can go on {where}."
         ) from None
     for other in earlier[:-1]:
         other.unlink()
 
 
-def _facts(file: Any) -> dict[str, Any]:
-    return dict(json.loads(file.metadata()["sentiwsp"]))
+def _facts(path: Path) -> dict[str, Any]:
+    try:
+        facts = dict(json.loads(read_metadata(path)["sentiwsp"]))
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(f"{path} is damaged: it does not say which step it is of.") from None
+    check_format(path, facts.get("format"), FORMAT)
+    return facts
 
 
 def newest(folder: Path, say: Callable[[str], None]) -> Path | None:
@@ -47,23 +52,23 @@ def newest(folder: Path, say: Callable[[str], None]) -> Path | None:
     found = _oldest_first(folder)
     for path in reversed(found):
         try:
-            with safe_open(path, "pt") as file:
-                check_format(path, _facts(file).get("format"), FORMAT)
+            _facts(path)
+            read_tensors(path)
             return path
-        except (SafetensorError, ValueError, KeyError, TypeError):
+        except Damaged:
             instead = "the run starts again" if path == found[0] else "the one before it is used"
             say(f"warning: {path} is damaged, so {instead}")
     return None
 
 
 def load(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Fills `tensors` in place, and returns the facts that were saved with them."""
-    with safe_open(path, "pt") as file:
-        stored = set(file.keys())
-        for name, tensor in tensors.items():
-            if name not in stored or (value := file.get_tensor(name)).shape != tensor.shape:
-                raise UserError(
-                    f"{path} does not fit this run: it lacks {name} {list(tensor.shape)}. Pass --overwrite."
-                )
-            tensor.copy_(value)
-        return _facts(file)
+    """Fills `tensors` in place from the file that `newest` has checked, and returns its facts."""
+    stored = load_file(path)
+    for name, tensor in tensors.items():
+        if name not in stored or stored[name].shape != tensor.shape:
+            raise UserError(
+                f"{path} does not fit this run: it lacks {name} {list(tensor.shape)}. Move it away "
+                "to go on from the checkpoint before it."
+            )
+        tensor.copy_(stored[name])
+    return _facts(path)

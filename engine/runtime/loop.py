@@ -25,9 +25,19 @@ from .tracking import Metrics, Tracker
 _SAVE_EVERY = 60  # Seconds at least; longer where saving would take over a fiftieth of the time.
 
 
+def _deadly_by_default() -> list[int]:
+    """A closed terminal sends SIGHUP, and schedulers send the others before a job's time is up.
+
+    One that is ignored, as under `nohup`, or that the caller handles, is left alone.
+    """
+    names = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+    known = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    return [number for number in known if signal.getsignal(number) == signal.SIG_DFL]
+
+
 @contextmanager
 def _signals() -> Iterator[list[int]]:
-    """Collects Ctrl-C and SIGTERM, so the step can end and be saved. A second Ctrl-C stops at once."""
+    """Collects requests to stop, so the step can end and be saved. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -37,7 +47,7 @@ def _signals() -> Iterator[list[int]]:
 
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, *_deadly_by_default()):
                 stack.callback(signal.signal, number, signal.signal(number, note))
         yield received
 
@@ -151,7 +161,7 @@ class Loop:
                     self._save(done)
                     save_at = began + max(_SAVE_EVERY, 50 * (time.perf_counter() - began))
                 if stop:
-                    phase.say(f"stopped and saved at step {done}; the same command resumes")
+                    phase.say(f"stopped and saved at step {done}")
                     raise SystemExit(128 + (received[0] if received else signal.SIGTERM))
         tokens, seconds = self._totals["tokens"], self._totals["seconds"]
         return {

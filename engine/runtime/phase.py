@@ -48,6 +48,7 @@ class Phase(ABC):
 
     def __init__(self, settings: Settings, backend: Backend, say: Callable[[str], None]) -> None:
         self.settings, self.backend, self.say = settings, backend, say
+        self.misfits: list[str] = []  # Why the vocabulary or the lexicon does not suit the text.
         self.graphs = Graphs(backend)
         self._loss_only = torch.eye(len(self.sums), device=backend.device)[0]
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import UserError, first_line
+from ..errors import Interrupted, UserError, first_line
 
 T = TypeVar("T")
 
@@ -24,9 +24,7 @@ def peers_alive() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise UserError(
-            f"Another rank has stopped ({first_line(error)}). The same command resumes the run."
-        ) from None
+        raise Interrupted(f"Another rank has stopped ({first_line(error)}).") from None
 
 
 @dataclass(frozen=True)
@@ -80,13 +78,13 @@ class Ranks:
             try:
                 outcome[0] = work()
             except (UserError, OSError) as error:
-                outcome[1] = str(error)
+                outcome[1] = error if isinstance(error, Interrupted) else UserError(str(error))
         with peers_alive():
             dist.broadcast_object_list(
                 outcome, 0, group=self.host_group, device=torch.device("cpu")
             )
         if outcome[1] is not None:
-            raise UserError(outcome[1])
+            raise outcome[1]
         return outcome[0]
 
     def share(self, lengths: np.ndarray) -> np.ndarray:

@@ -1,44 +1,62 @@
-"""A run's folder: who holds it, whether a command may resume it, and what is ours to remove."""
+"""A run's folder: who holds it, whether a command may resume it, and which files are ours.
+
+`run.json` lists each file before the run writes it. No other file is ever removed or replaced.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import suppress
+import shutil
+import tomllib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..atomic import PARTIAL, write_json, write_text
+from ..atomic import PARTIAL, remove_partial, scratch_folder, write_json, write_text
 from ..errors import UserError, check_format
-from ..settings import SPECS, Settings, flag
+from ..settings import PHASES, SPECS, Settings, flag
+from ..tensor_files import CHECKSUM, Damaged, read_metadata, read_tensors
 from . import checkpoints
 
 FORMAT = 1
-_MODEL = (
-    "config.json",
-    "model.safetensors",
-    "detection_head.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "README.md",
-)
-# In the order of removal: what says that a run is finished goes first, and what says it is ours last.
-_OURS = (
-    "summary.json", f"checkpoints/{checkpoints.PATTERN}", "metrics.jsonl", "report.html", "trace.json",
-    *(f"{folder}/{name}" for folder in ("model", "generator") for name in _MODEL),
-    "tensorboard/events.out.tfevents.*", "config.toml", "run.json",
-)  # fmt: skip
+EVENTS_SUFFIX = ".sentiwsp"  # It tells our TensorBoard files from those of other programs.
+_NEEDED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+_MODEL = (*_NEEDED, "detection_head.safetensors", "README.md")
+_POOLING = ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
+_FOLDERS = ("checkpoints", "model/1_Pooling", "model", "generator", "tensorboard")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _logs(settings: Settings | None = None) -> list[str]:
+    """Patterns for what a run writes while it trains."""
+    patterns = ["run.json", "config.toml", "metrics.jsonl", f"checkpoints/{checkpoints.PATTERN}"]
+    patterns.append(f"tensorboard/events.out.tfevents.*{EVENTS_SUFFIX}")
+    return patterns + (["trace.json"] if settings is None or settings.profile else [])
+
+
+def _results(phase: str | None, pooling: bool = True) -> list[str]:
+    """What a run may write when it ends."""
+    names = [f"model/{name}" for name in (*_MODEL, *(_POOLING if pooling else ()))]
+    names += [f"generator/{name}" for name in _NEEDED] if phase in ("word", None) else []
+    return [*names, "report.html", "summary.json"]
+
+
+def _json_object(path: Path) -> dict[str, Any] | None:
     try:
-        stored = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise UserError(f"{path} is damaged. Pass --overwrite to start again.") from None
-    check_format(path, stored.get("format"), FORMAT)
-    return stored
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return value if isinstance(value, dict) else {}
+
+
+def _is_whole(path: Path) -> bool:
+    if path.suffix == ".safetensors" and path.is_file():
+        with suppress(Damaged):
+            return bool(read_tensors(path))
+        return False
+    return _json_object(path) is not None if path.suffix == ".json" else path.is_file()
 
 
 def as_toml(values: dict[str, Any]) -> str:
@@ -54,27 +72,83 @@ class RunFolder:
         self.path = Path(path)
         self._lock = FileLock(self.path / ".lock", timeout=0)
 
-    def _ours(self) -> Iterator[Path]:
-        return (file for pattern in _OURS for file in self.path.glob(pattern))
-
-    def stored(self) -> dict[str, Any]:
-        marker = self.path / "run.json"
-        return _read(marker) if marker.is_file() else {}
-
-    def summary(self) -> dict[str, Any] | None:
-        """That of a finished run."""
-        path = self.path / "summary.json"
-        return (
-            _read(path) if path.is_file() and (self.path / "model/config.json").is_file() else None
+    def _not_ours(self, file: Path) -> UserError:
+        what = "holds a run" if self._has_our_config() else "is not a run's folder"
+        return UserError(
+            f"{self.path} {what}, and training would replace {file}, which no run wrote. Move "
+            "that away, or choose another --output."
         )
 
-    def claim(self, reads: list[str]) -> None:
+    def _has_our_config(self) -> bool:
+        try:
+            keys = tomllib.loads((self.path / "config.toml").read_text("utf-8")).keys()
+        except (OSError, ValueError):
+            return False
+        return {"phase", "output", "no_cuda_graphs"} <= keys
+
+    def stored(self) -> dict[str, Any]:
+        """The content of `run.json`, which is empty where no run has begun."""
+        path = self.path / "run.json"
+        if not path.exists():
+            return {}
+        record = _json_object(path)
+        settings = (record or {}).get("settings")
+        if record and isinstance(settings, dict) and settings.get("phase") in PHASES:
+            check_format(path, record.get("format"), FORMAT)
+            if isinstance(record.get("inputs"), dict) and isinstance(record.get("wrote", []), list):
+                return record
+        if self._has_our_config() and (not record or "format" in record):
+            raise Damaged(f"{path} is damaged. Restore it, or pass --overwrite to start again.")
+        raise self._not_ours(path)
+
+    def remember(self, **facts: Any) -> None:
+        stored = self.stored()
+        if stored | facts != stored:
+            write_json(self.path / "run.json", stored | facts)
+
+    def _wrote(self) -> list[str]:
+        try:
+            stored = self.stored()
+        except Damaged:
+            return _logs() + _results(None)
+        if not stored or "wrote" in stored:
+            return list(stored.get("wrote", []))
+        # The first release kept no list, and had no suffix for its TensorBoard files.
+        results = _results(stored["settings"]["phase"], pooling=False)
+        present = [name for name in results if (self.path / name).exists()]
+        return [*_logs(), "tensorboard/events.out.tfevents.*", *present]
+
+    def _files(self, patterns: Iterable[str]) -> list[Path]:
+        return [file for pattern in patterns for file in self.path.glob(pattern)]
+
+    def _is_another_model(self, file: Path) -> bool:
+        """Whether another program has saved its own model over one of ours."""
+        if file.name == "config.json" and file.parent.name in ("model", "generator"):
+            config = _json_object(file)
+            return bool(config) and "sentiwsp" not in (config or {})
+        with suppress(Damaged):
+            if file.name == "model.safetensors" and self.stored().get("data_rules", 1) > 1:
+                return CHECKSUM not in read_metadata(file)
+        return False
+
+    def _check_ours(self, patterns: Iterable[str]) -> list[Path]:
+        """Refuses if a file of these names is not ours. Returns all files that are."""
+        # A list from a file must not lead outside the names that a run can write.
+        possible = {*_logs(), *_results(None), "tensorboard/events.out.tfevents.*"}
+        ours = self._files(name for name in self._wrote() if name in possible)
+        for file in self._files(patterns):
+            if file not in ours or self._is_another_model(file):
+                raise self._not_ours(file)
+        return list(dict.fromkeys(ours))
+
+    def claim(self, settings: Settings, reads: list[str]) -> None:
         """Takes the lock. `reads` are the paths that the run needs to survive."""
-        ours = list(self._ours())
-        if ours and not (self.path / "run.json").is_file():
-            raise UserError(
-                f"{self.path} is not a run's folder, and training would replace {ours[0]}. Choose another --output."
-            )
+        lock = self.path / ".lock"
+        if lock.is_file() and lock.stat().st_size and not self._wrote():
+            raise self._not_ours(lock)
+        ours = self._check_ours(
+            [*_logs(settings), *_results(settings.phase), *self._wrote_models()]
+        )
         for name in reads:
             if any(
                 Path(name).resolve() in (file.resolve(), file.parent.resolve()) for file in ours
@@ -89,19 +163,38 @@ class RunFolder:
             raise UserError(
                 f"Another run is using {self.path}. Wait for it, or choose another --output."
             ) from None
-        for folder in ("", "checkpoints", "model", "generator"):  # A `kill -9` leaves these.
-            for file in (self.path / folder).glob(f".*{PARTIAL}"):
-                file.unlink()
+        if ours:
+            self._sweep()
+
+    def _wrote_models(self) -> list[str]:
+        return [name for name in _results(None) if name in self._wrote()]
+
+    def _sweep(self) -> None:
+        """Removes what a `kill -9` left. In the first release, safetensors left `.tmp` files."""
+        names = map(Path, ("export", *_logs(), *_results(None)))
+        patterns = [str(name.with_name(f".{name.name}{PARTIAL}")) for name in names]
+        patterns += [f"{folder}/.tmp??????" for folder in ("checkpoints", "model", "generator")]
+        for file in self._files(patterns):
+            remove_partial(file)
 
     def clear(self) -> None:
-        for file in list(self._ours()):
+        # What says that a run is finished goes first, and what says that it is ours goes last.
+        order = {
+            "summary.json": -1,
+            "config.toml": 2,
+            "run.json": 3 if _is_whole(self.path / "run.json") else 1,
+        }
+        for file in sorted(self._check_ours([]), key=lambda file: order.get(file.name, 0)):
             file.unlink()
-        for folder in ("checkpoints", "model", "generator", "tensorboard"):
+        for folder in _FOLDERS:
             with suppress(OSError):  # It stays if the user has put files in it.
                 (self.path / folder).rmdir()
 
     def release(self) -> None:
         self._lock.release()
+
+    def _will_write(self, names: Iterable[str]) -> None:
+        self.remember(wrote=list(dict.fromkeys([*self._wrote(), *names])))
 
     def begin(self, settings: Settings, inputs: dict[str, tuple[str, str]]) -> None:
         """Records what decides the run's result, or checks it against the record.
@@ -110,7 +203,6 @@ class RunFolder:
         """
         values = settings.in_force()
         deciding = {n: v for n, v in values.items() if not (SPECS[n].free or SPECS[n].source)}
-        digests = {role: digest for role, (_, digest) in inputs.items()}
         if stored := self.stored():
             before = stored["settings"]
             changes = [
@@ -128,11 +220,56 @@ class RunFolder:
                     f"{self.path} holds another run: {'; '.join(changes)}. Undo that to resume, "
                     "choose another --output, or pass --overwrite to start again."
                 )
+            if settings.profile:
+                self._will_write(_logs(settings))
         else:
+            digests = {role: digest for role, (_, digest) in inputs.items()}
+            record = {"format": FORMAT, "data_rules": settings.data_rules, "settings": deciding}
             write_json(
-                self.path / "run.json", {"format": FORMAT, "settings": deciding, "inputs": digests}
+                self.path / "run.json", record | {"inputs": digests, "wrote": _logs(settings)}
             )
         write_text(self.path / "config.toml", as_toml(values))
 
-    def finish(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / "summary.json", {"format": FORMAT} | summary)
+    def summary(self) -> dict[str, Any] | None:
+        """That of a run which got to its end."""
+        summary = _json_object(self.path / "summary.json")
+        if not summary or "phase" not in summary:
+            return None
+        check_format(self.path / "summary.json", summary.get("format"), FORMAT)
+        return summary
+
+    def broken_result(self) -> Path | None:
+        """A file that a finished run's models need, and that is missing or damaged."""
+        names = [f"model/{name}" for name in _NEEDED]
+        names += [
+            name
+            for name in self._wrote_models()
+            if name.startswith("model/") and not name.endswith(".md")
+        ]
+        # A generator that was deleted with the checkpoints is not worth training again for.
+        if self._files([f"checkpoints/{checkpoints.PATTERN}"]):
+            names += [name for name in self._wrote_models() if name.startswith("generator/")]
+        return next(
+            (self.path / n for n in dict.fromkeys(names) if not _is_whole(self.path / n)), None
+        )
+
+    @contextmanager
+    def publishing(self, summary: dict[str, Any]) -> Iterator[Path]:
+        """Gives a folder to write the results to. They are then moved in, and the summary last."""
+        with scratch_folder(self.path / "export") as staged:
+            yield staged
+            write_json(staged / "summary.json", {"format": FORMAT} | summary)
+            names = [
+                f.relative_to(staged).as_posix() for f in sorted(staged.rglob("*")) if f.is_file()
+            ]
+            self._check_ours(names)
+            self._will_write(names)
+            mending = self.summary() is not None  # The user may have edited the card or the labels.
+            # A model's config goes after its other files, so a folder that has one is whole.
+            for name in sorted(
+                names, key=lambda n: (n == "summary.json", n.endswith("config.json"), -len(n))
+            ):
+                target = self.path / name
+                if not (mending and target.suffix != ".safetensors" and _is_whole(target)):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.move(staged / name, target)  # `model` may be a link to another disk.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,14 +17,18 @@ from tqdm import tqdm
 from ..atomic import write_text
 from ..errors import UserError, first_line
 from ..settings import Settings
+from .run_folder import EVENTS_SUFFIX, RunFolder
 
 Metrics = dict[str, float]
 _UNPRINTED = ("step", "grad_norm", "data_wait", "lr")
 
 
 def say(text: str) -> None:
-    tqdm.write(text)
-    sys.stdout.flush()
+    try:
+        tqdm.write(text)
+        sys.stdout.flush()
+    except OSError:  # The terminal or the pipe has closed. The run must still get to its next save.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def check_trackers(settings: Settings) -> None:
@@ -32,10 +38,14 @@ def check_trackers(settings: Settings) -> None:
 
 
 def read_metrics(folder: Path) -> list[Metrics]:
-    """A line that a crash cut short is left out."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.is_file() else []
-    return [json.loads(line) for line in lines if line.endswith("}") and line.startswith("{")]
+    """A line that a crash cut short, or that is damaged, is left out."""
+    path, metrics = folder / "metrics.jsonl", []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.is_file() else []:
+        with suppress(ValueError, TypeError, AttributeError):
+            values = json.loads(line)
+            if "step" in values and all(isinstance(v, int | float) for v in values.values()):
+                metrics.append(values)
+    return metrics
 
 
 class Tracker:
@@ -53,7 +63,7 @@ class Tracker:
         if "tensorboard" in (settings.report_to or ()):
             self._add_tensorboard(folder, start)
         if "wandb" in (settings.report_to or ()):
-            self._add_wandb(folder, settings.in_force())
+            self._add_wandb(folder, start, settings.in_force())
         # Drawn on a terminal only; log lines carry the time left for a file.
         self._bar = tqdm(
             desc=settings.phase,
@@ -69,7 +79,9 @@ class Tracker:
     def _add_tensorboard(self, folder: Path, start: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        writer = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1)
+        writer = SummaryWriter(
+            str(folder / "tensorboard"), purge_step=start + 1, filename_suffix=EVENTS_SUFFIX
+        )
 
         def write(metrics: Metrics, step: int) -> None:
             for name, value in metrics.items():
@@ -78,15 +90,25 @@ class Tracker:
         self._sinks.append(write)
         self._closers.append(writer.close)
 
-    def _add_wandb(self, folder: Path, config: dict[str, Any]) -> None:
+    def _add_wandb(self, folder: Path, start: int, config: dict[str, Any]) -> None:
         import wandb
 
+        record = RunFolder(str(folder))
+        earlier = record.stored().get("wandb_id")
+        if earlier is None and start:  # The first release left the id in the name of W&B's folder.
+            earlier = max(
+                (path.name for path in folder.glob("wandb/*run-*-*")), default=""
+            ).rpartition("-")[2]
+        resumed = {"id": earlier, "resume": "allow", "allow_val_change": True} if earlier else {}
         try:
-            run = wandb.init(dir=folder, name=str(folder), config=config, job_type=config["phase"])
+            run = wandb.init(
+                dir=folder, name=str(folder), config=config, job_type=config["phase"], **resumed
+            )
         except wandb.Error as error:
             raise UserError(
                 f"W&B did not start: {first_line(error)} Log in, or set WANDB_MODE=offline."
             ) from None
+        record.remember(wandb_id=run.id)
         self._sinks.append(run.log)
         self._closers.append(run.finish)
 

@@ -62,12 +62,26 @@ def define(
     return getattr(torch.ops.sentiwsp, name).default
 
 
-def differentiable(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> Any:
+def refuse_second_derivative(name: str) -> None:
+    """Autograd can't see into an op's backward pass, and would take its gradient for a constant."""
+    if torch.is_grad_enabled():  # In a backward pass, that means create_graph=True.
+        raise RuntimeError(
+            f"{name} has no second derivative, so it can't be differentiated with create_graph=True"
+        )
+
+
+def differentiable(op: Any, save: Callable[..., None], gradient: Callable[..., Any]) -> Any:
     """Registers the op's gradient, and returns what to call it through.
 
     The registered wrapper reads the schema on every call, which takes longer than a small op does.
     Eager calls go through a plain `autograd.Function` with the same two halves.
     """
+    name = op.name().partition("::")[2]
+
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        refuse_second_derivative(name)
+        return gradient(ctx, *upstream)
+
     torch.library.register_autograd(op, backward, setup_context=save)
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -75,7 +89,7 @@ def differentiable(op: Any, save: Callable[..., None], backward: Callable[..., A
         return output
 
     halves = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    eager: Any = type(op.name().partition("::")[2], (torch.autograd.Function,), halves)
+    eager: Any = type(name, (torch.autograd.Function,), halves)
 
     def call(*args: Any) -> Any:
         direct = torch.compiler.is_compiling() or not torch.is_grad_enabled()

@@ -14,7 +14,7 @@ from torch import Tensor
 from . import _attention_reference as reference
 from . import _attention_triton as triton
 from ._arguments import INTEGERS, check, check_rows
-from ._backend import define, differentiable, form_for, without_autocast
+from ._backend import define, differentiable, form_for, refuse_second_derivative, without_autocast
 from .dropout import row_keys
 
 MAX_HEAD_DIM = 256
@@ -83,6 +83,7 @@ class _KeepProbabilities(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("varlen_attention")
         offsets, *kept = ctx.saved_tensors
         with without_autocast(upstream.device):
             return reference.backward(upstream, offsets, kept, ctx.p), None, None, None, None

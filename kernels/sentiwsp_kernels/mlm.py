@@ -114,13 +114,17 @@ def _rows_reference(
         samples[rows] = (bucket * _BUCKET + place)[:, 0]
         if with_grads:
             logits[rows] = p.scatter_(1, label, p.gather(1, label) - 1)[:, :vocabulary]
+    if with_grads and logits.is_cpu:  # Writing only the ignored rows saves a pass over the logits.
+        logits.index_fill_(0, (~counted).nonzero()[:, 0], 0)
+    elif with_grads:
+        logits.masked_fill_(~counted[:, None], 0)
     samples.clamp_max_(vocabulary - 1)
     losses.masked_fill_(~counted, 0).masked_fill_(unknown, torch.nan)
 
 
 def _by_chunks(
     row_pass: Callable[..., None], hidden: Tensor, weight: Tensor, labels: Tensor, uniform: Tensor,
-    row_weights: Tensor | None, summed: bool, with_grads: bool,
+    ignore_index: int, row_weights: Tensor | None, summed: bool, with_grads: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     count, columns = len(hidden), len(weight)
     losses, samples = uniform.new_empty(count), uniform.new_empty(count, dtype=torch.int64)
@@ -136,6 +140,8 @@ def _by_chunks(
         if not with_grads:
             continue
         torch.mm(slopes, weight, out=d_hidden[rows])
+        # An ignored row's gradient is zero, but zero times a NaN in its state would be NaN.
+        h = h.masked_fill(labels[rows, None] == ignore_index, 0)
         if row_weights is None:
             d_bias += slopes.sum(0, dtype=torch.float32)
         else:
@@ -165,7 +171,7 @@ def _triton(
         )  # fmt: skip
 
     loss, samples, d_hidden, d_weight, d_bias = _by_chunks(
-        row_pass, hidden, weight, labels, uniform, row_weights, summed, with_grads
+        row_pass, hidden, weight, labels, uniform, ignore_index, row_weights, summed, with_grads
     )
     return loss, samples, d_hidden.to(dtype), d_weight[:vocabulary].to(dtype), d_bias[:vocabulary]
 
@@ -176,9 +182,8 @@ def _reference(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     dtype = _chunked.grad_dtype(hidden.dtype)
     bias = None if bias is None else bias.float()
-    if with_grads:  # A zero weight drops an ignored row without another pass over its logits.
-        counted = (labels != ignore_index).float()
-        row_weights = counted if row_weights is None else row_weights * counted
+    if with_grads and row_weights is None:  # On a CPU a product sums bf16 rows faster than `sum`.
+        row_weights = torch.ones_like(uniform)
 
     def row_pass(logits: Tensor, labels: Tensor, uniform: Tensor, *out: Tensor) -> None:
         _rows_reference(logits, bias, labels, uniform, out[0], out[1], ignore_index, with_grads)
@@ -189,6 +194,7 @@ def _reference(
         weight.to(dtype),
         labels,
         uniform,
+        ignore_index,
         row_weights,
         summed,
         with_grads,

@@ -125,7 +125,11 @@ def _backward_reference(
 ) -> tuple[Tensor, Tensor]:
     dtype, dz = grad_dtype(hidden.dtype), slopes * upstream
     column = dz.to(dtype)[:, None]
-    d_head = torch.cat([(column.T @ hidden.to(dtype))[0].float(), dz.sum()[None]])
+    d_weight = column.T @ hidden.to(dtype) if hidden.is_cpu else None
+    # Zero times a NaN in a masked row is NaN. A CPU can look first, and so save a pass over the rows.
+    if d_weight is None or not d_weight.isfinite().all():
+        d_weight = column.T @ hidden.to(dtype).where(column != 0, 0)
+    d_head = torch.cat([d_weight[0].float(), dz.sum()[None]])
     return (column @ weight.to(dtype)).to(hidden.dtype), d_head
 
 

@@ -106,13 +106,14 @@ def test_held_out_sentences_of_any_task_stay_out_of_pretraining(tmp_path):
         "b": "Other.\tx\nMore.\ty\n",
         "held": "a -LRB- fine -RRB- film .\tx\n",
         "rest": "Unseen.\tx\n",
+        "valid": "Unread.\tx\n",
     }
     for name, rows in files.items():
         (tmp_path / f"{name}.tsv").write_text(f"text\tlabel\n{rows}")
     tasks = {
         train: [
             f"--train={tmp_path}/{train}.tsv",
-            f"--valid={tmp_path}/rest.tsv",
+            f"--valid={tmp_path}/valid.tsv",
             f"--test={tmp_path}/{test}.tsv",
         ]
         for train, test in (("a", "rest"), ("b", "held"))

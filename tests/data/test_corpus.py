@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.data import prepare, rebuild
+from engine.data.codes import ID, IN_WORD, SENTIMENT
 from engine.data.corpus import open_corpus
 from engine.data.files import ASSETS
 from engine.data.lexicon import load_lexicon
-from engine.data.sentences import ID, IN_WORD, SENTIMENT, Recipe, SentenceCoder, sentence_splitter
+from engine.data.sentences import Recipe, SentenceCoder, sentence_splitter
 from engine.data.tokenizer import Tokenizer
 from engine.settings import Settings
 
@@ -67,7 +68,7 @@ def test_ids_are_the_tokenizers(coder, parts):
 
 
 def test_sentiment_words_are_whole_words_in_any_case(coder):
-    codes, records, _ = coder[1](
+    codes, records, *_ = coder[1](
         ["A SPLENDID, well-made film; splendidly [MASK] <mask> well made."]
     )
     marked = "".join(coder[0].pieces(codes[codes & SENTIMENT > 0] & ID))

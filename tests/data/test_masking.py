@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.data.codes import IN_WORD, SENTIMENT, STARTS_WORD
 from engine.data.draws import Order
 from engine.data.masking import choose_query, choose_words
 from engine.data.ragged import Ragged
-from engine.data.sentences import IN_WORD, SENTIMENT, STARTS_WORD
 
 COPIES, WORD = 20_000, IN_WORD | STARTS_WORD
 

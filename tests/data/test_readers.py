@@ -4,14 +4,14 @@ import csv
 import gzip
 import io
 import json
-from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.data.files import Reading
-from engine.data.labelled import labelled_tables, load_splits, read_examples
+from engine.data.labelled import held_out_tables, need_examples, read_examples
+from engine.data.splits import load_splits
 from engine.data.tables import read_table
 from engine.errors import UserError
 from engine.settings import Settings
@@ -25,9 +25,8 @@ RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 
 def read(path, **how):
     reading = Reading(note=lambda _: None, **how)
-    return [
-        (e.text, e.label) for e in read_examples(path, labelled_tables(path, reading), Counter())
-    ]
+    data = need_examples(read_examples(path, held_out_tables(path, "test", reading)))
+    return [(e.text, e.label) for e in data.examples]
 
 
 def delimited(rows, **dialect):
@@ -126,8 +125,8 @@ def test_files_as_found(real_data):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("body,stars\nfine,5\n", 'no column "text". It has: body, stars'),
-        ("text,review,label\na,b,c\n", "more than one column.*text, review"),
+        ("id,stars\n1,5\n2,4\n", "no column that holds a text. It has: id, stars"),
+        ("text,review,label\nGood tea,Bad cake,c\n", "more than one column.*text, review"),
         ("text,label\nwell, fine,good\nx,bad\n", "Line 2 .* has 3 cells"),
         ("text,label\n", "no row"),
     ],
@@ -146,8 +145,12 @@ def test_labels_are_merged_and_rows_are_counted(tmp_path):
     (train := tmp_path / "train.csv").write_text(delimited([*rows, ("", "bad"), ("x", "")]))
     (test := tmp_path / "test.csv").write_text("text,label\nT0,POSITIVE\nnew,bad\n")
     splits = load_splits(Settings(train=train, test=test), Reading())
-    assert splits.labels == ["bad", "positive"] and splits.left_out == {"no text": 1, "no label": 1}
-    assert (len(splits.train), len(splits.valid), splits.shared_with_test()) == (36, 4, 1)
+    assert splits.labels == ["bad", "positive"] and splits.left_out == {
+        "no text": 1,
+        "no label": 1,
+        "a held-out text": 1,
+    }
+    assert (len(splits.train), len(splits.valid), splits.test_texts_in_train) == (35, 4, 1)
     test.write_text("text,label\nnew,neutral\n")
     with pytest.raises(UserError, match="never saw: neutral"):
         load_splits(Settings(train=train, test=test), Reading())
@@ -175,7 +178,7 @@ def test_numbers_as_labels_however_a_spreadsheet_wrote_them(tmp_path):
 
 def test_semeval_and_bert_pt_keep_a_sentence_on_one_side(tmp_path):
     terms = [
-        (f"sentence {n}", t, p)
+        (f"a b c in sentence {n}", t, p)
         for n in range(30)
         for t, p in (("a", "positive"), ("b", "negative"), ("c", "conflict"))
     ]
@@ -184,10 +187,13 @@ def test_semeval_and_bert_pt_keep_a_sentence_on_one_side(tmp_path):
         for s, t, p in terms
     )
     (tmp_path / "Laptop_Train.xml").write_text(f"<sentences>{xml}</sentences>")
-    records = {n: {"sentence": s, "term": t, "polarity": p} for n, (s, t, p) in enumerate(terms)}
+    records = {
+        n: {"sentence": f"{s}!", "term": t, "polarity": p} for n, (s, t, p) in enumerate(terms)
+    }
     (tmp_path / "laptop_test.json").write_text(json.dumps(records))
     splits = load_splits(Settings(task="lap14", task_folder=tmp_path), Reading())
-    assert sorted(splits.train + splits.valid) == sorted(splits.test)
+    marked = [e._replace(text=f"{e.text}!") for e in splits.train + splits.valid]
+    assert sorted(marked) == sorted(splits.test)
     assert splits.left_out == {"the label conflict": 60}
     assert splits.valid and {e.text for e in splits.valid}.isdisjoint(e.text for e in splits.train)
 

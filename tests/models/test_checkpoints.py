@@ -23,12 +23,12 @@ def load_whole(kind, folder):
     return model
 
 
-def assert_same_embeddings(folder):
+def assert_same_embeddings(folder, texts=TEXTS):
     batch = hf.AutoTokenizer.from_pretrained(folder)(
-        TEXTS, padding=True, truncation=True, return_tensors="pt"
+        texts, padding=True, truncation=True, return_tensors="pt"
     )
     expected = hf.AutoModel.from_pretrained(folder)(**batch)[0][:, 0]
-    assert_close(engine.load(folder, precision="fp32").embed(TEXTS), expected)
+    assert_close(engine.load(folder, precision="fp32").embed(texts), expected)
 
 
 @pytest.mark.parametrize("name", ["electra-discriminator", "bert", "roberta"])
@@ -125,13 +125,13 @@ def test_each_weight_has_its_lr_and_decay(flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        "google-bert/bert-base-uncased",
-        "FacebookAI/roberta-base",
-        "sentence-transformers/all-MiniLM-L6-v2",
-    ],
-)
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
 def test_published_weights(name):
     assert_same_embeddings(name)
+
+
+@pytest.mark.slow
+def test_published_pooling():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = pytest.importorskip("sentence_transformers").SentenceTransformer(name).encode(TEXTS)
+    assert_close(engine.load(name, precision="fp32").embed(TEXTS), expected)

@@ -239,3 +239,38 @@ def test_last_rows_past_two_billion_elements(name):
     )
     for key in ("out", next(iter(small))):
         assert error(actual[key][-64:], expected[key]) < 1e-2
+
+
+@every_op
+def test_a_second_derivative_is_refused(name, form, device):
+    if (name, form) == ("bias_gelu", "reference"):
+        pytest.skip("this form is plain autograd, which has one")
+    tensors = place(CASES[name].make(6, 8), device)
+    first = next(t for t in tensors.values() if t.is_floating_point()).requires_grad_()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(CASES[name].run(**tensors).sum(), first, create_graph=True)
+
+
+@pytest.mark.parametrize("name", [n for n in CASES if n.startswith(("rtd", "mlm"))])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_masked_rows_add_nothing(name, reduction, poison, device):
+    case = CASES[name]
+    tensors = place(case.make(37, 24), device)
+    masked = ~tensors["mask"] if "mask" in tensors else tensors["labels"] == -100
+    poisoned = tensors | {"hidden": tensors["hidden"].masked_fill(masked[:, None], poison)}
+    assert masked.any()
+    torch.testing.assert_close(
+        evaluate(case.run, poisoned, reduction=reduction),
+        evaluate(case.run, tensors, reduction=reduction),
+    )
+
+
+def test_tokens_past_the_last_sequence_add_nothing(device):
+    case = CASES["varlen_attention"]
+    qkv, offsets = torch.randn(20, 3, 2, 8, device=device), torch.tensor([0, 5, 13], device=device)
+    poisoned = qkv.index_fill(0, torch.arange(13, 20, device=device), torch.nan)
+    torch.testing.assert_close(
+        evaluate(case.run, {"qkv": poisoned, "offsets": offsets}),
+        evaluate(case.run, {"qkv": qkv, "offsets": offsets}),
+    )

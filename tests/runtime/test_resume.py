@@ -1,7 +1,9 @@
 """A run that is stopped, killed or starved of disk ends with the unbroken run's weights."""
 
+import os
 import random
 import resource
+import shlex
 import signal
 import time
 from functools import partial
@@ -9,26 +11,15 @@ from functools import partial
 import pytest
 import torch
 
+from engine.arguments import parse
 from engine.errors import UserError
 from engine.runtime import checkpoints
 from engine.runtime.loop import Loop
+from engine.training import train
 
-from ..support import metrics, run, start, status, weights
+from ..support import metrics, run, start, status, stop_before, weights
 
 SAVING = "--save-every 1 --log-every 1"
-
-
-def stop_before(monkeypatch, number):
-    step = Loop.step
-
-    def interrupted(self, at):
-        if at == number:
-            monkeypatch.setattr(Loop, "step", step)
-            raise KeyboardInterrupt
-        return step(self, at)
-
-    monkeypatch.setattr(Loop, "step", interrupted)
-    return pytest.raises(KeyboardInterrupt)
 
 
 def assert_same_run(a, b):
@@ -75,11 +66,13 @@ def test_kill_at_random_moments(phase, kills, flags, tmp_path):
 
 
 def signal_at_step_three(number):
+    if number == signal.SIGHUP:  # The tests themselves may run under nohup.
+        signal.signal(number, signal.SIG_DFL)
     step = Loop.step
     Loop.step = lambda self, at: (at == 2 and signal.raise_signal(number)) or step(self, at)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_saves_and_stops(number, flags, tmp_path):
     assert (
         status(start(flags["word"], tmp_path / "a", partial(signal_at_step_three, number)))
@@ -138,15 +131,47 @@ def test_all_three_phases_resume(models, reviews, tmp_path, monkeypatch):
     config.write_text(
         "[word]\nsteps = 3\n[sentence]\ninbatch_steps = 2\nsteps = 3\nbatch_size = 4\n[finetune]\nepochs = 2"
     )
-    chosen = (
-        f"--phase all --config {config} --model {models}/bert --train {reviews} --test {reviews}"
-    )
+    (test := tmp_path / "test.tsv").write_bytes(b"\n".join(reviews.read_bytes().split(b"\n")[:9]))
+    chosen = f"--phase all --config {config} --model {models}/bert --train {reviews} --test {test}"
     chosen += f" --device cpu {SAVING}"
     said = run(chosen, tmp_path / "whole")
-    assert "108 test texts are also in the training data" in said and "test accuracy" in said
+    assert "left out 8 training rows" in said and "test accuracy" in said
     for number in (2, 4, 6):  # Each is past the end of the phase before.
         with stop_before(monkeypatch, number):
             run(chosen, tmp_path / "broken")
     run(chosen, tmp_path / "broken")
     for phase in ("word", "sentence", "finetune"):
         assert_same_run(tmp_path / "whole" / phase, tmp_path / "broken" / phase)
+
+
+@pytest.mark.parametrize("where", ["flag", "config"])
+def test_the_printed_command_resumes_a_run_that_overwrote(where, flags, tmp_path, monkeypatch):
+    (config := tmp_path / "a b.toml").write_text("overwrite = true")
+    extra = ["--overwrite"] if where == "flag" else ["--config", str(config)]
+    said = []
+    with stop_before(monkeypatch, 3):
+        words = [*f"{flags['word']} {SAVING}".split(), *extra, f"--output={tmp_path}/run"]
+        train(parse(words), said.append)
+    command = shlex.split(said[-1].removeprefix("to resume, run: "))
+    assert command[1:3] == ["-m", "engine.train"]
+    train(parse(command[3:]), said.append)
+    assert any("resuming from step 3" in line for line in said)
+
+
+def hang_up_under_nohup():
+    signal_at_step_three(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def hang_up_and_close_the_terminal():
+    signal_at_step_three(signal.SIGHUP)
+    step, (reader, writer) = Loop.step, os.pipe()
+    os.close(reader)
+    Loop.step = lambda self, at: (at == 2 and os.dup2(writer, 1), step(self, at))[1]
+
+
+def test_a_hang_up_saves_with_no_terminal_and_spares_a_run_under_nohup(flags, tmp_path):
+    chosen = f"{flags['word']} --log-every 1"
+    assert status(start(chosen, tmp_path / "a", hang_up_under_nohup)) == 0
+    assert status(start(chosen, tmp_path / "b", hang_up_and_close_the_terminal)) == 129
+    assert "resuming from step 3" in run(chosen, tmp_path / "b")

@@ -4,15 +4,21 @@ Each holds a finished `--phase all` run with only the middle checkpoint of each 
 and the scores that its classifier gave.
 """
 
+import hashlib
 import json
 import shutil
 
 import pytest
 
 import engine
+from engine.data.corpus import open_corpus
+from engine.data.files import Reading
+from engine.data.sources import splits_of
 from engine.models.bilstm import BiLSTM
+from engine.settings import Settings
 
-from ..support import ROOT, assert_close, run, weights
+from ..support import CASES, ROOT, assert_close, run, summary, weights
+from .earlier_inputs import SCENARIOS, byte_level_tokenizer, write_inputs
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/stored").glob("v*")), ids=lambda path: path.name)
@@ -44,3 +50,48 @@ def test_a_bilstm_keeps_its_weights_names(stored):
         name: list(weight.shape) for name, weight in BiLSTM(30_522, 2, True).state_dict().items()
     }
     assert shapes == json.loads((stored / "bilstm-shapes.json").read_text())
+
+
+DIGESTS = json.loads((ROOT / "tests/stored/data-v1.json").read_text())
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_an_earlier_run_finds_its_own_data(name, tmp_path, monkeypatch):
+    """The digests are those that the first release gave, on files that are read otherwise today."""
+    monkeypatch.chdir(write_inputs(tmp_path))
+    settings = Settings(**SCENARIOS[name], max_length=16, data_rules=1)
+    if settings.phase == "finetune":
+        splits = splits_of(settings, Reading.of(settings, print))
+        assert [splits.digest(), *splits.labels] == DIGESTS[name]
+    else:
+        corpus = open_corpus(settings, byte_level_tokenizer(), print)
+        assert [corpus.digest, corpus.lexicon_digest] == DIGESTS[name]
+
+
+def test_an_earlier_run_keeps_its_defaults_until_it_is_overwritten(tmp_path, monkeypatch):
+    chosen = (
+        f"--phase finetune --model bilstm --train {CASES}/na-labels.csv --valid {CASES}/table.txt"
+    )
+    chosen, folder = f"{chosen} --steps 2 --save-every 1", tmp_path / "run"
+    folder.mkdir()
+    record = {"phase": "finetune", "from_scratch": False, "seed": 0, "steps": 2, "batch_size": 64}
+    record |= {"lr": 1e-3, "warmup": 0.0, "weight_decay": 0.0, "max_length": 48}
+    record |= {"layer_decay": 1.0, "precision": "auto"}
+    inputs = {"data": DIGESTS["missing labels"][0], "model": "bilstm"}
+    (folder / "run.json").write_text(
+        json.dumps({"format": 1, "settings": record, "inputs": inputs})
+    )
+    assert "max length: 48" in run(chosen, folder) and "NA" in summary(folder)["labels"]
+    assert "already finished" in run(chosen, folder)
+    assert "max length: 64" in run(f"{chosen} --overwrite", folder)
+    assert summary(folder)["labels"] == ["negative", "None", "positive"]
+
+
+def test_an_earlier_run_resumes_beside_a_stray_weights_file(stored, tmp_path):
+    folder, start = tmp_path / "copy/run/word", tmp_path / "copy/start"
+    stray = shutil.copy(start / "model.safetensors", start / "model_old.safetensors")
+    record = json.loads((folder / "run.json").read_text())
+    both = hashlib.sha256(stray.read_bytes() * 2).hexdigest()[:16] + record["inputs"]["model"][16:]
+    record["inputs"] |= {"model": both, "generator": both}
+    (folder / "run.json").write_text(json.dumps(record))
+    assert "already finished" in run(f"--config {folder}/config.toml", folder)

@@ -1,14 +1,18 @@
 import json
+import os
+import platform
+import signal
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from engine.errors import UserError
 from engine.phases.word import WordPhase
 
-from ..support import assert_close, metrics, run, start, status, weights
+from ..support import assert_close, metrics, run, start, status, stop_before, weights
 
 
 def test_a_run_says_its_path_logs_and_learns(flags, tmp_path):
@@ -46,6 +50,46 @@ def test_tensorboard_and_wandb_offline(flags, tmp_path):
     assert_close([event.value for event in logged], [line["loss"] for line in metrics(folder)])
     (stored,) = folder.glob("wandb/offline-*/*.wandb")
     assert b"detection_loss" in stored.read_bytes()
+
+
+def test_a_resume_continues_its_wandb_run(flags, tmp_path, monkeypatch):
+    wandb, started = pytest.importorskip("wandb"), []
+
+    def init(id=None, resume=None, **_):
+        assert id is None or resume == "allow"
+        started.append(id or f"run{len(started)}")
+        return SimpleNamespace(id=started[-1], log=lambda *_: None, finish=lambda: None)
+
+    monkeypatch.setattr(wandb, "init", init)
+    chosen = f"{flags['word']} --report-to wandb --save-every 2"
+    for number in (1, 5):  # The first stop comes before any checkpoint.
+        with stop_before(monkeypatch, number):
+            run(chosen, tmp_path)
+    run(chosen, tmp_path)
+    run(f"{chosen} --overwrite", tmp_path)
+    assert started == ["run0", "run0", "run0", "run3"]
+
+
+def as_on_windows():
+    sys.modules["resource"] = None
+    platform.system = lambda: "Windows"
+    psutil.Process.memory_info = lambda _: SimpleNamespace(peak_wset=2**30, rss=0)
+    for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"):
+        delattr(signal, name)
+    del os.sched_getaffinity
+
+
+def as_on_macos():
+    sys.modules["faiss"] = SimpleNamespace(__spec__=sys.__spec__)  # Any use of it fails.
+    platform.system = lambda: "Darwin"
+    del os.sched_getaffinity
+
+
+@pytest.mark.parametrize("system", [as_on_windows, as_on_macos])
+def test_a_run_needs_nothing_that_another_system_lacks(system, flags, tmp_path):
+    search = "auto" if system is as_on_macos else "torch"
+    assert status(start(f"{flags['sentence']} --search {search}", tmp_path / "run", system)) == 0
+    assert metrics(tmp_path / "run")[-1]["memory_gib"] > 0
 
 
 def test_a_profile_marks_each_part(flags, tmp_path):
