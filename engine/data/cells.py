@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,12 @@ UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf
 _WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|[^\W\d_][^\s{UNSPACED}]*")
 _NUMBER = re.compile(r"[-+]?(\d{1,15}([.,]\d*)?|[.,]\d+)(e[-+]?\d\d?)?")
 _MISSING = re.compile(r"|n[/.]?a\.?|nan|nat|null|<na>|\(null\)|\\n|[-–—?.]+|#n/a|#[a-z/0]+[!?]")
-_DATE = re.compile(r"(\w{3} )?(\w{3} \d\d |\d{1,4}[-/.]\d\d?[-/.]\d{1,4}).{0,22}")
+_FIGURE = re.compile(r"[\W_]*\d[\d\W_]*(e[-+]?\d+)?", re.IGNORECASE)
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_DATE = re.compile(
+    rf"(\w{{3}},? )?({_MONTH}\.? \d\d?,? \d\d|\d\d?[ -]{_MONTH},?[ -]\d\d|\d{{1,4}}[-/.]\d\d?[-/.]\d).{{0,22}}",
+    re.IGNORECASE,
+)
 _VERDICT = re.compile(
     r"((very|extremely|somewhat|strongly|not)[ _-])?"
     r"(pos|neg|neu|(posit|negat)i[vf]\w?|neutra?[lo]|mixed|good|bad|yes|no|true|false|happy|sad"
@@ -42,6 +47,11 @@ def as_number(text: str) -> float | None:
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 
+def is_figure(text: str) -> bool:
+    """Whether a cell is a number in any dress, such as `(1)`, `$4` or `4/5`."""
+    return len(text) < 40 and _FIGURE.fullmatch(text) is not None
+
+
 def is_missing(text: str) -> bool:
     """Whether a cell is empty, or holds what programs and people write for "no value"."""
     return _MISSING.fullmatch(text.strip().casefold()) is not None
@@ -65,8 +75,8 @@ class Profile:
         self.counts = Counter(text.casefold() for text in texts if not is_missing(text))
         self.size = self.counts.total()
 
-    def _mean(self, measure: Any) -> float:
-        total: float = sum(measure(text) * count for text, count in self.counts.items())
+    def _mean(self, measure: Callable[[str], int]) -> float:
+        total = sum(measure(text) * count for text, count in self.counts.items())
         return total / max(self.size, 1)
 
     @cached_property
@@ -76,7 +86,7 @@ class Profile:
 
     @cached_property
     def is_numeric(self) -> bool:
-        return self._mean(lambda text: as_number(text) is not None) > 0.6
+        return self._mean(is_figure) > 0.6
 
     @cached_property
     def is_verdicts(self) -> bool:

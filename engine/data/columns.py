@@ -106,8 +106,13 @@ def text_column(table: Table, reading: Reading) -> str:
     ]
     if len(sure := [name for name in named if name in fitting or name in literal]) == 1:
         return sure[0]
-    # A usual name is overruled only by a column of numbers, classes or single words.
-    doubtful = [name for name in named if name in prose or not profiles[name].size]
+    # A usual name is overruled only if its column holds numbers, or classes beside a long text.
+    doubtful = [
+        name
+        for name in named
+        if not profiles[name].size
+        or (profiles[name].words and not (profiles[name].is_codes and most >= 4))
+    ]
     options = sure or list(dict.fromkeys(doubtful + fitting)) or named
     if not options:  # The texts are single words.
         options = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from .cells import Profile, as_number, count_words, folded, is_missing, is_verdict
+from .cells import Profile, count_words, folded, is_figure, is_missing, is_verdict
 from .files import Reading
 
 USUAL = {
@@ -17,7 +17,8 @@ WORD_NAMES = ("word", "words", "term", "terms", "token", "lemma")
 # These mark a header too, but are too vague to choose a column by.
 _OTHER_NAMES = (
     "texts", "sentences", "reviews", "comments", "tweets", "body", "feedback", "message", "post",
-    "response", "answer", "description", "headline", "reviewbody", "texto", "texte",
+    "response", "answer", "description", "headline", "reviewbody", "texto", "texte", "remark",
+    "remarks", "opinion", "opinions",
 )  # fmt: skip
 _TITLE_ROWS = 30  # The most rows that may stand above a header.
 Cells = Sequence[str]
@@ -74,18 +75,20 @@ def _stands_out(row: Cells, below: Sequence[Cells]) -> bool | None:
     """Whether a row is unlike the numbers and classes below it. None if that can't be told."""
     verdict = None
     for cell, column in zip(row, profiles(below, len(row)), strict=True):
-        if is_missing(cell) or cell.strip().casefold() == "none" or not column.is_codes:
+        if is_missing(cell) or cell.strip().casefold() == "none":
             continue
-        if column.is_numeric and as_number(cell) is None:
+        if column.is_numeric and not cell.strip()[-1].isdigit() and not is_figure(cell):
             return True
-        if column.is_numeric or is_verdict(cell) or cell.strip().casefold() in column.counts:
+        if (
+            column.is_codes and (is_figure(cell) or is_verdict(cell))
+        ) or cell.strip().casefold() in column.counts:
             verdict = False
     return verdict
 
 
 def _reads_as_names(row: Cells) -> bool:
     return all(
-        as_number(cell) is None
+        not is_figure(cell)
         and not is_verdict(cell)
         and (count_words(cell) <= 3 or cell.strip().endswith("?"))
         and not cell.strip().endswith((".", "!"))
@@ -104,8 +107,10 @@ def find_header(rows: Sequence[Cells], reading: Reading) -> int | None:
         # pandas names a column without a name "0".
         return 0 if [cell.strip() for cell in rows[0]] in (["0"], ["", "0"]) else None
     top = wide[0]
-    for index in wide[1:6]:  # A blank row may set the table off from details about the export.
-        if not filled(rows[index - 1]) and _stands_out(rows[index], rows[index + 1 :]):
+    for index in wide[1:6]:
+        # Above the header may be details of the export and a blank row, or a row of group names.
+        grouped = index == top + 1 and _reads_as_names(rows[top]) and _reads_as_names(rows[index])
+        if (grouped or not filled(rows[index - 1])) and _stands_out(rows[index], rows[index + 1 :]):
             top = index
     row, below = rows[top], [row for row in rows[top + 1 :] if filled(row)]
     names = [cell.strip() for cell in row if cell.strip()]

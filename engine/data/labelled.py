@@ -95,8 +95,6 @@ def _reason_to_drop(example: Example, missing: set[str]) -> str | None:
         return "no aspect" if text else "no text"
     if label in missing:
         return "no label"
-    if label[0].isdigit() and len(text) < 20 and text.casefold() in ("total", "grand total"):
-        return "a spreadsheet's total"
     return "the label conflict" if aspect and label.casefold() == "conflict" else None
 
 
@@ -133,7 +131,10 @@ def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str
     if any(isinstance(cell, list | dict) for cell in others[label]):
         cause = f'Column "{label}" of {table.name} holds a list of labels for each text.'
         raise unsupported("multi-label classification", cause, "Give each text one label.")
-    names = {cell: table.text({label: cell}, label) for cell in set(map(as_text, others[label]))}
+    names = {
+        cell: table.text({label: cell}, label)
+        for cell in {c if isinstance(c, bytes) else as_text(c) for c in others[label]}
+    }
     examples = [
         Example(*pair, names[as_text(cell)])
         for pair, cell in zip(inputs, others[label], strict=True)
@@ -162,7 +163,7 @@ def read_examples(name: object, tables: Tables) -> Labelled:
                 result.examples.append(example)
         for reason, count in dropped.items():
             reading.note(f"{table.name}: left out {count:,} rows with {reason}")
-        result.left_out.update(dropped)
+        result.left_out.update(dropped + table.left_out)
     return result
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import UserError
-from .cells import Profile, as_number, as_text
+from .cells import Profile, as_text, is_figure
 from .files import ASSETS, Reading
 from .headers import WORD_NAMES, plain
 from .tables import Table, read_table
@@ -26,11 +26,9 @@ def fold(word: str) -> str:
 def _words_of_line(line: str) -> list[str]:
     """A line holds several words, or one word and then its scores or its polarity."""
     first, *rest = (field.strip('" ') for field in _SEPARATORS.split(line.strip()))
-    if as_number(first) is not None:
+    if is_figure(first):
         return rest[:1]
-    tagged = any(as_number(field) is not None for field in rest) or (
-        len(rest) == 1 and fold(rest[0]) in _POLES
-    )
+    tagged = any(map(is_figure, rest)) or (len(rest) == 1 and fold(rest[0]) in _POLES)
     return [first] if tagged else [first, *rest]
 
 
@@ -39,7 +37,7 @@ def _word_columns(table: Table) -> list[str]:
     wordy = {name: p for name, p in table.profiles.items() if p.size and not p.is_numeric}
     if named := [name for name in named if name in wordy]:
         return named[:1]
-    if len(wordy) == len(table.columns) and not any(map(_is_tags, wordy.values())):
+    if wordy and len(wordy) == len(table.columns) and not any(map(_is_tags, wordy.values())):
         return list(wordy)  # Such as a column of positive words beside one of negative words.
     # Beside the words stand their scores and classes, which repeat more.
     ranked = sorted(wordy, key=lambda name: (_is_tags(wordy[name]), -len(wordy[name].counts)))
@@ -51,7 +49,9 @@ def _is_tags(profile: Profile) -> bool:
 
 
 def _entries(table: Table) -> Iterator[str]:
-    if len(table.columns) == 1:
+    if len(table.columns) == 1 and not (
+        table.profiles[table.columns[0]].is_numeric and len(table.sample) > 1
+    ):
         lines = (as_text(row.get(table.columns[0])) for row in table.rows)
         entries = (word for line in lines for word in _words_of_line(line) if word)
         if (first := next(entries, None)) and plain(first) not in WORD_NAMES:
@@ -74,7 +74,7 @@ def load_lexicon(
     words: set[str] = set()
     for path in map(Path, paths):
         table = read_table(path, Reading(word_list=True, note=note))
-        entries = [fold(entry) for entry in _entries(table) if entry and as_number(entry) is None]
+        entries = [fold(entry) for entry in _entries(table) if entry and not is_figure(entry)]
         single = [entry for entry in entries if len(entry.split()) == 1]
         if not single:
             raise UserError(

@@ -94,10 +94,13 @@ class SentenceCoder:
         )
 
     def sentences(self, document: str) -> Iterable[str]:
-        for passage in _passages(document):
-            for sentence in self.split(passage):
-                unspaced = self._splits and not sentence.isascii()
-                yield from map(str.strip, _FULL_STOP.split(sentence) if unspaced else [sentence])
+        passages = _passages(document) if len(document) > LONGEST_RUN else [document]
+        if not self._splits:
+            return map(str.strip, passages)
+        sentences = [sentence for passage in passages for sentence in self.split(passage)]
+        if not document.isascii():
+            sentences = [part for sentence in sentences for part in _FULL_STOP.split(sentence)]
+        return map(str.strip, sentences)
 
     def pieces(self, sentence: str) -> list[str]:
         """Parts whose codes, with a space between them, add up to those of the sentence.

@@ -111,7 +111,7 @@ class _Documents:
 
     def of_tables(self, tables: Iterable[Table]) -> Iterator[str]:
         for table in tables:
-            texts = self.safe(self.texts(table))
+            texts = self.safe(self.texts(table)) if self.held_out else self.texts(table)
             join = self.settings.pack and (table.plain or self.settings.no_split)
             yield from _joined(texts) if join else texts
         self.report()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,13 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import UserError
-from .cells import Profile, as_text
+from .cells import Profile, as_text, is_figure
 from .files import STDIN, Reading, suffix
 from .folders import is_saved_dataset
 from .formats.arrow import arrow_rows, class_names
 from .formats.delimited import read_text
 from .formats.excel import read_excel
-from .formats.json_files import json_lines, json_rows
+from .formats.json_files import json_rows
 from .formats.semeval import semeval_rows
 from .headers import filled, find_header, plain, unique_names
 
@@ -24,6 +25,7 @@ Row = dict[str, Any]
 Numbered = Iterable[tuple[int, Sequence[Any]]]  # The cells of each row, with its line number.
 T = TypeVar("T")
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2**22
+_TOTALS = {"Total", "TOTAL", "Totals", "Grand Total", "Grand total", "GRAND TOTAL"}
 _UNREADABLE = {
     **dict.fromkeys((".xls", ".ods", ".numbers"), "a kind of workbook that can't be read. Save it as .xlsx or CSV"),
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zst"), "an archive. Unpack it, and pass what it holds"),
@@ -41,6 +43,7 @@ class Table:
     plain: bool = False  # One text a line, blank lines included.
     has_header: bool = True  # Without one, columns are named by their numbers.
     classes: dict[str, list[str]] = field(default_factory=dict)  # A column's own order of labels.
+    left_out: Counter[str] = field(default_factory=Counter)  # Rows so far, by the reason.
 
     @cached_property
     def profiles(self) -> dict[str, Profile]:
@@ -127,9 +130,17 @@ def _from_cells(name: str, numbered: Numbered, reading: Reading, separated: bool
     widest = _widest_allowed(header, body) if separated and len(columns) > 1 else None
     repeat = [plain(header[index]) for index in columns] if top is not None else None
 
+    left_out: Counter[str] = Counter()
+    # Most rows of a text file are plainly data, which one look at the first cell can show.
+    names, ordinary = list(columns.values()), separated and len(columns) > 1 and not unused
+    special = {"", header[0].strip().casefold()}
+
     def rows() -> Iterator[Row]:
         blanks = 0  # In a table of one column, a blank line before a text is a row with no text.
         for number, cells in chain(first[start:], rest):
+            if ordinary and len(cells) == len(header) and _is_ordinary(cells, special):
+                yield dict(zip(names, cells, strict=True))
+                continue
             if not any(as_text(cell).strip() for cell in cells):
                 blanks += len(columns) == 1
                 if len(columns) == 1 and separated and cells == [""]:  # It was written as "".
@@ -146,13 +157,23 @@ def _from_cells(name: str, numbered: Numbered, reading: Reading, separated: bool
             row = {column: cells[index] for index, column in columns.items() if index < len(cells)}
             if len(row) > 1 and _is_header_again(row.values(), repeat):
                 continue
+            if len(row) > 1 and _is_total(cells):
+                reading.note(f"{name}: left out line {number}, which is a spreadsheet's total")
+                left_out["a spreadsheet's total"] += 1
+                continue
             yield from (dict.fromkeys(columns.values(), "") for _ in range(blanks))
             blanks = 0
             yield row
 
     table = from_records(name, rows())
     table.columns, table.has_header = list(columns.values()), top is not None
+    table.left_out = left_out
     return table
+
+
+def _is_ordinary(cells: Sequence[str], special: set[str]) -> bool:
+    start = cells[0][:100].strip("\ufeff \t\xa0").casefold()
+    return start not in special and _TOTALS.isdisjoint(cells)
 
 
 def _is_header_again(cells: Iterable[Any], header: list[str] | None) -> bool:
@@ -161,6 +182,12 @@ def _is_header_again(cells: Iterable[Any], header: list[str] | None) -> bool:
         len(text := as_text(cell)) < 2 * len(name) + 9 and plain(text) == name
         for cell, name in zip(cells, header, strict=False)
     )
+
+
+def _is_total(cells: Sequence[Any]) -> bool:
+    texts = [text for cell in cells if (text := as_text(cell).strip())]
+    figures = [text for text in texts if text not in _TOTALS]
+    return 0 < len(figures) < len(texts) and all(map(is_figure, figures))
 
 
 def _from_json(name: str, items: Iterator[Any], reading: Reading) -> Table:
@@ -204,10 +231,7 @@ def read_table(path: Path, reading: Reading) -> Table:
         )
     if kind in _UNREADABLE:
         raise UserError(f"{path} is {_UNREADABLE[kind]}.")
-    if kind in (".jsonl", ".ndjson"):
-        values = json_lines(path, reading)
-        return _from_json(name, values, reading)
-    if kind == ".json":
+    if kind in (".json", ".jsonl", ".ndjson"):
         return _from_json(name, json_rows(path, reading), reading)
     if kind in (".parquet", ".arrow"):
         return from_records(name, arrow_rows(path), class_names(path))

@@ -73,7 +73,10 @@ def _header(rows: Sequence[Sequence[str]], reading: Reading) -> int:
 
 def _delimited(path: Path, reading: Reading) -> Iterator[list[str]]:
     def cut(text: Iterable[str], separator: str) -> Iterator[list[str]]:
-        are_rows = delimited.evenly_tabbed if separator == "\t" else lambda _: False
+        def are_rows(taken: list[str]) -> bool:
+            tabs = {line.count("\t") for line in taken if line.strip()}
+            return separator == "\t" and len(tabs) == 1 and 0 not in tabs
+
         return (cells for _, cells in delimited.records(text, separator, are_rows))
 
     def fit(separator: str) -> tuple[int, float]:

@@ -78,6 +78,8 @@ def test_tables_as_people_have_them(columns, expected, table):
 def test_when_two_fit_it_asks_and_a_flag_answers(table):
     with pytest.raises(UserError, match=r"could be the label: class, score.*--label-column"):
         chosen(CASES / "class-column.csv")
+    with pytest.raises(UserError, match="could be the text: comment, product"):
+        chosen(table(product=["Blue kettle", "Red lamp"], comment=["Lovely", "Dull"], label=TWO))
     path = table(
         pros=TEXTS, cons=TEXTS[::-1], term=[t.split()[1] for t in TEXTS], liked=[0, 1] * 12
     )

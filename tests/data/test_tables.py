@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.data.files import Reading
+from engine.data.files import ASSETS, Reading
 from engine.data.lexicon import load_lexicon
 from engine.data.tables import read_table
 from engine.errors import UserError
@@ -65,6 +65,8 @@ def test_files_that_are_easy_to_misread(name, texts, how):
         "Survey of March\n\n"
         + CLEAN.replace("text,label", "What did you think of it?,Would return"),
         CLEAN.replace("text,label", "0,1"),
+        "Details,Values\n" + CLEAN.replace("text,label", "Said,Liked"),
+        CLEAN + "Total,2\n",
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("1\n", "1,\n", 1),
         CLEAN.partition("\n")[2],
@@ -100,16 +102,31 @@ def test_stray_quotes_in_any_layout(separator, text_first, saved):
     assert cells(saved("\n".join(map(separator.join, rows)))) == rows[1:]
 
 
+_SAMPLE = (ASSETS / "mr/valid.tsv").read_text("utf-8").split("\n")
+SENTENCES = [line.split("\t")[1].replace(" ,", ",") for line in _SAMPLE if " , " in line]
 PROSE = st.lists(
     st.sampled_from(["Good tea", ", ", ",", "\n", '"', "1,000", "; ", "no"]), min_size=1
 )
 
 
-@given(st.lists(st.tuples(PROSE.map("".join), st.sampled_from(["pos", "neg"])), min_size=1))
-def test_a_well_formed_file_is_taken_at_its_word(tmp_path, rows):
-    csv.writer(text := io.StringIO()).writerows([("text", "label"), *rows])
+@given(
+    st.lists(st.tuples(PROSE.map("".join), st.sampled_from(["pos", "neg"])), min_size=1),
+    st.sampled_from(",;\t"),
+    st.permutations(range(3)),
+)
+def test_a_well_formed_file_is_taken_at_its_word(tmp_path, records, separator, order):
+    records = [("One line\nand another", "pos"), *records]
+    rows = [("text", "label", "id"), *((*record, str(n)) for n, record in enumerate(records))]
+    rows = [[row[index] for index in order] for row in rows]
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
     (path := tmp_path / "a.csv").write_bytes(text.getvalue().encode())
-    assert cells(path) == [list(row) for row in rows]
+    assert cells(path) == rows[1:]
+
+
+@given(st.lists(st.sampled_from(SENTENCES), min_size=1, max_size=6))
+def test_a_few_lines_of_real_prose_are_no_table(tmp_path, lines):
+    (path := tmp_path / "a.txt").write_text("\n".join(lines), "utf-8")
+    assert cells(path) == [[line] for line in lines]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +186,7 @@ def test_packed_files(saved):
         ("a.zip", zipped("a.csv")[:50], "not a whole zip file"),
         ("a.csv.bz2", b"text", "not a whole bzip2 file"),
         ("a.tar.gz", b"", "an archive"),
+        ("a.txt", b"Good tea\nBad chair\0\n", "Line 2 .* NUL"),
         ("a.pkl", b"", "a pickle"),
         ("a.xlsx", zipped("a.csv"), "not a readable Excel workbook"),
         ("a.parquet", b"text", "not a readable Parquet file"),
@@ -208,6 +226,8 @@ def test_two_sheets_with_a_table_are_a_question(tmp_path):
         ("a.txt", "good;bad;\n"),
         ("a.txt", "Word\ngood\nbad\n"),
         ("a.txt", "good 1\nbad -1,5\n"),
+        ("a.tsv", "good\t1\nbad\t(1)\nTotal\t0\n"),
+        ("a.jsonl", '[\n{"word": "good"},\n{"word": "bad"}\n]'),
         ("a.csv", "1,good\n-1,bad\n"),
         ("a.csv", "good,positive\nbad,negative\n"),
         ("a.csv", ";word;score\n0;good;0,5\n1;bad;-0,5\n"),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...errors import UserError, first_line
-from ..files import Reading, lines, opened, whole
+from ..files import Reading, lines, opened, suffix, whole
 from ..headers import roles_named
 
 
@@ -24,10 +25,14 @@ def json_lines(path: Path, reading: Reading) -> Iterator[Any]:
 
 
 def is_json_lines(path: Path) -> bool:
-    """People save JSON Lines under the suffix .json too."""
+    """People save JSON Lines as .json, and one JSON list as .jsonl."""
+    if path.exists() and not path.is_file():  # A pipe can be read only once.
+        return suffix(path) != ".json"
     with opened(path) as file:
         first, rest = file.readline(2**24).strip(), file.read(4096).lstrip()
-    return first.endswith(b"}") and rest.startswith(b"{")
+    if suffix(path) == ".json":
+        return first.endswith(b"}") and rest.startswith(b"{")
+    return re.match(rb"(\xef\xbb\xbf)?\[\s*\{", first[:100] + rest) is None
 
 
 def json_value(path: Path, reading: Reading) -> Any:
