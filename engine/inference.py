@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain, count
 from typing import Any
@@ -24,7 +24,7 @@ from .runtime.backend import Backend
 
 def _strings(name: str, values: Iterable[str]) -> list[str]:
     # Going through a table would give its column names, and a set has no order to answer in.
-    if isinstance(values, Mapping | Set | bytes) or any(
+    if isinstance(values, Mapping | set | frozenset | bytes) or any(
         hasattr(type(values), n) for n in ("columns", "column_names")
     ):
         raise TypeError(
@@ -123,8 +123,8 @@ class Model:
         model, dtype, pooling = self._model, self.backend.dtype, self._labeller.pooling
         if pooling.unknown:
             raise UserError(
-                f"{self.name} makes its embeddings with {' and '.join(pooling.unknown)}, which the "
-                "engine does not compute. Use sentence-transformers for it."
+                f"{self.name} makes its embeddings with {' and '.join(pooling.unknown)}, so the "
+                "engine can't compute them. Use sentence-transformers for it."
             )
 
         def vectors(batch: Batch) -> Tensor:

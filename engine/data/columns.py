@@ -220,7 +220,7 @@ def label_column(table: Table, profiles: Mapping[str, Profile], reading: Reading
         options = [name for name in clear if name in fitting]
         if not options:  # It may hold one class, or measurements, and a later message says so.
             unlike = all(profiles[name].is_prose or profiles[name].is_dates for name in clear)
-            options = clear + few * unlike
+            options = clear + few if unlike else clear
     elif vague:
         telling = [name for name in few if profiles[name].is_verdicts or profiles[name].is_numeric]
         verdicts = [name for name in vague if profiles[name].is_verdicts]

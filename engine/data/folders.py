@@ -10,7 +10,7 @@ from ..errors import UserError
 from .files import SUFFIXES, TEXT_SUFFIXES, is_hidden, is_paperwork, suffix
 
 HELD_OUT = ("valid", "test")
-OTHER = "other"  # The split of a file whose name gives none, or says that it has no labels.
+OTHER = "other"  # Files beside the splits, and those whose name says that they have no labels.
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
     **dict.fromkeys(("valid", "validation", "val", "dev", "devset", "eval"), "valid"),
@@ -55,17 +55,22 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", stem)]
 
 
-def _split_named(file: Path, root: Path) -> tuple[str, bool]:
-    """The split that a file's path names, and whether the name says nothing else."""
+def names_split(name: str) -> bool:
+    return any(word in _SPLIT_WORDS for word in _words(name))
+
+
+def _split_named(file: Path, root: Path) -> tuple[str | None, bool]:
+    """The split that a file's path names, and whether that can hardly mean anything else."""
     *folders, name = file.relative_to(root).parts
-    # A text file in a subfolder is one document or example, and its name may be anything.
-    is_document = bool(folders) and suffix(file) in TEXT_SUFFIXES
-    for part in [*folders, name]:
+    # A text file in a subfolder is one example. Its name may be anything, and its folder a class.
+    is_example = bool(folders) and suffix(file) in TEXT_SUFFIXES
+    for depth, part in enumerate([*folders, name]):
         words = [word for word in _words(part) if word not in ("of", "set", "data")]
         named = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
-        if len(named) == 1 and not (part == name and is_document and len(words) > 1):
-            return named.pop(), len(words) == 1
-    return OTHER, False
+        is_title = is_example and depth == len(folders) and not re.fullmatch(r"[a-z]+\.\w+", part)
+        if len(named) == 1 and not is_title:
+            return named.pop(), len(words) == 1 and not (is_example and depth >= len(folders) - 1)
+    return None, False
 
 
 def split_files(path: Path, note: Callable[[str], None]) -> dict[str, list[Path]]:
@@ -73,13 +78,12 @@ def split_files(path: Path, note: Callable[[str], None]) -> dict[str, list[Path]
     files = data_files(path, note)
     named = [_split_named(file, path) for file in files if path.is_dir()]
     splits = {split for split, _ in named}
-    # "test drive.txt" alone marks no split, but "test.csv" does, and so does a "train" beside it.
-    marked = "train" in splits or any(exact and split in HELD_OUT for split, exact in named)
-    if not marked or len(splits) == 1:
+    if len(splits) <= 1:
         return {"train": files}
+    # "test drive.txt" alone marks no split, but "test.csv" does, and so does a "train" beside it.
+    paired = "train" in splits and not splits.isdisjoint(HELD_OUT)
     result: dict[str, list[Path]] = {}
-    for file, (split, _) in zip(files, named, strict=True):
-        result.setdefault(
-            "train" if split == OTHER and "train" not in splits else split, []
-        ).append(file)
+    for file, (split, is_sure) in zip(files, named, strict=True):
+        chosen = (split or OTHER) if paired else split if split and is_sure else "train"
+        result.setdefault(chosen, []).append(file)
     return result

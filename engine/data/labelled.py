@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from .cells import Profile, as_text
+from .cells import Profile
 from .columns import aspect_column, described, label_column, text_column
 from .files import TEXT_SUFFIXES, Reading, lines, suffix
-from .folders import OTHER, split_files
+from .folders import OTHER, names_split, split_files
 from .labels import known_spellings, missing_labels, unsupported
 from .tables import Row, Table, from_records, read_table
 
@@ -43,6 +44,8 @@ class Labelled:
 def _is_class_folders(files: Sequence[Path], root: Path) -> bool:
     """Whether each example is a text file in the folder of its class."""
     in_folders = {file.parent for file in files if suffix(file) in TEXT_SUFFIXES} - {root}
+    if len(in_folders) == 1 and all(file.parent in in_folders for file in files):
+        return not names_split(files[0].parent.name)
     return len({folder.parent for folder in in_folders}) < len(in_folders)
 
 
@@ -57,10 +60,9 @@ def _class_rows(files: Sequence[Path], root: Path, reading: Reading) -> Iterator
                 f"{file}. Name the folder of one split, or one file."
             )
     if beside := [file for file in files if len(file.parts) < depth]:
-        if stray := next(
-            (file for file in beside if file.parent not in (parent, *parent.parents)), None
-        ):
-            raise UserError(f"{stray} is not as deep in {root} as the other examples.")
+        allowed = {parent, *parent.parents}
+        if strays := [file for file in beside if file.parent not in allowed]:
+            raise UserError(f"{strays[0]} is not as deep in {root} as the other examples.")
         reading.note(
             f"{root}: passed over {len(beside):,} files beside the classes' folders, such as {beside[0].name}"
         )
@@ -100,13 +102,9 @@ def _reason_to_drop(example: Example, missing: set[str]) -> str | None:
 
 def _short(cell: Any) -> Any:
     """Enough of a cell to serve as a label. Keeping whole columns of prose would waste memory."""
-    return (
-        cell[:300]
-        if isinstance(cell, str | bytes)
-        else cell[:3]
-        if isinstance(cell, list)
-        else cell
-    )
+    if isinstance(cell, list):
+        return cell[:3]
+    return cell[:300] if isinstance(cell, str | bytes) else cell
 
 
 def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str, str]]:
@@ -131,18 +129,12 @@ def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str
     if any(isinstance(cell, list | dict) for cell in others[label]):
         cause = f'Column "{label}" of {table.name} holds a list of labels for each text.'
         raise unsupported("multi-label classification", cause, "Give each text one label.")
-    names = {
-        cell: table.text({label: cell}, label)
-        for cell in {c if isinstance(c, bytes) else as_text(c) for c in others[label]}
-    }
-    examples = [
-        Example(*pair, names[as_text(cell)])
-        for pair, cell in zip(inputs, others[label], strict=True)
-    ]
+    labels = (sys.intern(table.text({label: cell}, label)) for cell in others[label])
+    examples = [Example(*pair, name) for pair, name in zip(inputs, labels, strict=True)]
     return examples, {"text": text, "label": label} | ({"aspect": aspect} if aspect else {})
 
 
-def read_examples(name: object, tables: Tables) -> Labelled:
+def read_examples(name: object, tables: Tables, say_columns: bool = True) -> Labelled:
     """The columns that are chosen for the first table are preferred in the later ones."""
     result, said = Labelled(str(name)), ""
     for table, reading in tables:
@@ -152,10 +144,11 @@ def read_examples(name: object, tables: Tables) -> Labelled:
         examples, columns = _read_table(table, reading)
         result.columns = result.columns or columns
         result.order = result.order or table.classes.get(columns["label"], [])
-        if said != (choice := described(table, columns)):
-            reading.note(f"{table.name}: {(said := choice)}")
+        if (choice := described(table, columns)) != said and say_columns:
+            reading.note(f"{table.name}: {choice}")
+        said = choice
         missing, dropped = missing_labels({example.label for example in examples}), Counter[str]()
-        for example in examples:
+        for example in (each for each in examples if any(each)):
             if reason := _reason_to_drop(example, missing):
                 dropped[reason] += 1
                 result.unlabelled.append(example.text)

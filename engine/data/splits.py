@@ -81,20 +81,17 @@ def set_aside(
 
 def _read_task(task: str, folder: str | None, reading: Reading) -> dict[str, Labelled]:
     """A task's columns are known, so the user's flags for columns are left to `--data`."""
-
-    def note(text: str) -> None:
-        if " from column " not in text:
-            reading.note(text)
-
     if task in HUB_TASKS:
-        known = Reading("text", "label", "none", note=note)
+        known = Reading("text", "label", "none", note=reading.note)
         return {
-            split: read_examples(task, [(hub.task_table(HUB_TASKS[task], name), known)])
+            split: read_examples(
+                task, [(hub.task_table(HUB_TASKS[task], name), known)], say_columns=False
+            )
             for split, name in hub_splits(task).items()
         }
-    known = Reading(remembered={"aspect": "term"} if task != "mr" else {}, note=note)
+    known = Reading(remembered={"aspect": "term"} if task != "mr" else {}, note=reading.note)
     return {
-        split: read_examples(path, [(read_table(path, known), known)])
+        split: read_examples(path, [(read_table(path, known), known)], say_columns=False)
         for split, path in task_files(task, folder).items()
     }
 

@@ -9,6 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,6 @@ def newest_revision(key: str) -> str | None:
 
 
 def _build(folder: Path, write: Callable[[Path], Facts]) -> Facts:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(mode=0o700)  # Tokens give the text away.
     try:
         facts = write(folder)
         write_json(folder / "store.json", facts | {"checksum": _checksum(folder, facts)})
@@ -65,21 +64,21 @@ def open_store(key: str, write: Callable[[Path], Facts], note: Say) -> tuple[Pat
     if facts := _checked(folder):
         return folder, facts, True
     lock = FileLock(f"{folder}.lock")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()  # Other ranks and other runs wait here, then reuse the store.
-    except OSError as error:
-        if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
-            raise
-        note(f"{folder.parent} is read-only, so the tokens are kept for this run only")
-        temporary = tempfile.mkdtemp(prefix="sentiwsp-")
-        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
-        return Path(temporary, key), _build(Path(temporary, key), write), False
-    try:
-        if facts := _checked(folder):
-            return folder, facts, True
-        if (folder / "store.json").exists():
-            note(f"warning: the token store {folder} is damaged, so it is built again")
+    with ExitStack() as stack:
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock)  # Other ranks and other runs wait here, then reuse the store.
+            if facts := _checked(folder):
+                return folder, facts, True
+            if (folder / "store.json").exists():
+                note(f"warning: the token store {folder} is damaged, so it is built again")
+            if folder.exists():
+                shutil.rmtree(folder)
+            folder.mkdir(mode=0o700)  # Tokens give the text away.
+        except OSError as error:
+            if not isinstance(error, PermissionError) and error.errno != errno.EROFS:
+                raise
+            note(f"{folder} is read-only, so the tokens are kept for this run only")
+            folder = Path(tempfile.mkdtemp(prefix="sentiwsp-"))
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return folder, _build(folder, write), False
-    finally:
-        lock.release()

@@ -102,11 +102,12 @@ def _widest_allowed(header: Sequence[str], body: Sequence[Sequence[str]]) -> int
 
 
 def _from_cells(name: str, numbered: Numbered, reading: Reading, separated: bool = False) -> Table:
-    first, rest = _sampled(numbered, lambda item: item[1])
-    texts = [[as_text(cell) for cell in cells] for _, cells in first]
-    if not any(map(filled, texts)):
-        # A spreadsheet may start with any number of blank rows.
-        return _from_cells(name, rest, reading, separated) if first else Table(name, [], iter(()))
+    rest, texts = iter(numbered), list[list[str]]()
+    while not any(map(filled, texts)):  # A spreadsheet may start with any number of blank rows.
+        first, rest = _sampled(rest, lambda item: item[1])
+        if not first:
+            return Table(name, [], iter(()))
+        texts = [[as_text(cell) for cell in cells] for _, cells in first]
     top = find_header(texts, reading)
     start = 0 if top is None else top + 1
     body = [row for row in texts[start:] if filled(row)]
@@ -136,13 +137,20 @@ def _from_cells(name: str, numbered: Numbered, reading: Reading, separated: bool
     special = {"", header[0].strip().casefold()}
 
     def rows() -> Iterator[Row]:
-        blanks = 0  # In a table of one column, a blank line before a text is a row with no text.
+        # A row with no text is written as bare separators, or in one column as a blank line. It
+        # counts only if a text follows, since spreadsheets pad a table with such rows.
+        blanks = 0
         for number, cells in chain(first[start:], rest):
-            if ordinary and len(cells) == len(header) and _is_ordinary(cells, special):
+            if (
+                ordinary
+                and not blanks
+                and len(cells) == len(header)
+                and _is_ordinary(cells, special)
+            ):
                 yield dict(zip(names, cells, strict=True))
                 continue
             if not any(as_text(cell).strip() for cell in cells):
-                blanks += len(columns) == 1
+                blanks += len(columns) == 1 or (separated and len(cells) > 1)
                 if len(columns) == 1 and separated and cells == [""]:  # It was written as "".
                     yield from (dict.fromkeys(columns.values(), "") for _ in range(blanks))
                     blanks = 0

@@ -16,6 +16,7 @@ from ..data import tokenizer as tokenizer_files
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError, check_format, first_line
 from ..tensor_files import Damaged, read_tensors, write_tensors
+from .pooling import Pooling
 
 FORMAT = 1
 DETECTION_HEAD = "detection_head.safetensors"
@@ -35,10 +36,8 @@ _BESIDE_WEIGHTS = [
     "bpe.codes",
     "special_tokens_map.json",
     "added_tokens.json",
-    "modules.json",
-    "*Pooling/config.json",
-    "sentence_bert_config.json",
 ]
+_POOLING = ["modules.json", "*Pooling/config.json", "sentence_bert_config.json"]
 
 
 def _download_error(name: str, revision: str | None, error: BaseException) -> UserError:
@@ -61,14 +60,17 @@ def _download_error(name: str, revision: str | None, error: BaseException) -> Us
             f"{name} is no folder here and no model on the Hub. Check the name. If the model is "
             "private, run `hf auth login` or set HF_TOKEN."
         )
+    suspects = (
+        "the name and the network" if revision is None else "the name, --revision and the network"
+    )
     return UserError(
-        f"{name} is no folder here and can't be downloaded ({first_line(error)}). Check the "
-        "name and the network, download it elsewhere and pass its folder, or train with "
-        "--from-scratch."
+        f"{name} is no folder here and can't be downloaded ({first_line(error)}). Check "
+        f"{suspects}, download it elsewhere and pass its folder, or train with --from-scratch."
     )
 
 
-def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetch(name: str, revision: str | None, patterns: list[str], all_needed: bool = False) -> Path:
+    """The model's folder, with those of its files that match. Offline, some may be absent."""
     path = Path(name)
     if path.is_dir():
         if revision is not None:
@@ -87,6 +89,9 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
         with disable_progress_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # The Hub's client passes on its HTTP library's errors.
+        # The cache may hold just the files that `transformers` took, and those are enough.
+        if hasattr(error, "snapshot_path") and not all_needed:
+            return Path(error.snapshot_path)
         raise _download_error(name, revision, error) from None
 
 
@@ -134,6 +139,15 @@ def weight_files(name: str, config: dict[str, Any], revision: str | None = None)
         else "neither model.safetensors nor pytorch_model.bin"
     )
     raise UserError(f"{name} has no weights: {lacks}.")
+
+
+def read_pooling(name: str, revision: str | None) -> Pooling:
+    """Only `embed` needs it, so a model whose pooling can't be downloaded still trains."""
+    try:
+        folder = _fetch(name, revision, _POOLING, all_needed=True)
+    except UserError:
+        return Pooling(unknown=("pooling files that can't be downloaded now",))
+    return Pooling.read(folder)
 
 
 def read_weights(files: list[Path]) -> dict[str, Tensor]:

@@ -63,7 +63,9 @@ class Pooling:
             raise UserError(
                 f"The pooling that {folder / 'modules.json'} describes can't be read: {first_line(error)}"
             ) from None
-        return cls(modes, "Normalize" in paths, length, tuple(sorted(unknown)))
+        return cls(
+            modes, "Normalize" in paths, length, tuple(f"a {step} step" for step in sorted(unknown))
+        )
 
     def write(self, folder: Path, width: int, max_length: int) -> None:
         names = ["Transformer", "Pooling", *(["Normalize"] if self.normalise else [])]

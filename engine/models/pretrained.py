@@ -46,7 +46,7 @@ class Pretrained:
             weights = copies | {k: v for k, v in weights.items() if not REDUNDANT.search(k)}
         folder = files[0].parent
         tokenizer = tokenizer or folders.read_tokenizer(folder, config)
-        return cls(name, config, tokenizer, files, weights, Pooling.read(folder))
+        return cls(name, config, tokenizer, files, weights, folders.read_pooling(name, revision))
 
     @classmethod
     def scratch(cls, tokenizer: Tokenizer, embedding: int, layers: int, width: int) -> Pretrained:

@@ -147,7 +147,7 @@ class RunFolder:
         if lock.is_file() and lock.stat().st_size and not self._wrote():
             raise self._not_ours(lock)
         ours = self._check_ours(
-            [*_logs(settings), *_results(settings.phase), *self._wrote_models()]
+            [*_logs(settings), *_results(settings.phase), *self._wrote_results()]
         )
         for name in reads:
             if any(
@@ -166,7 +166,7 @@ class RunFolder:
         if ours:
             self._sweep()
 
-    def _wrote_models(self) -> list[str]:
+    def _wrote_results(self) -> list[str]:
         return [name for name in _results(None) if name in self._wrote()]
 
     def _sweep(self) -> None:
@@ -241,17 +241,11 @@ class RunFolder:
     def broken_result(self) -> Path | None:
         """A file that a finished run's models need, and that is missing or damaged."""
         names = [f"model/{name}" for name in _NEEDED]
-        names += [
-            name
-            for name in self._wrote_models()
-            if name.startswith("model/") and not name.endswith(".md")
-        ]
-        # A generator that was deleted with the checkpoints is not worth training again for.
+        # The other files are worth a new export, but not training again without a checkpoint.
         if self._files([f"checkpoints/{checkpoints.PATTERN}"]):
-            names += [name for name in self._wrote_models() if name.startswith("generator/")]
-        return next(
-            (self.path / n for n in dict.fromkeys(names) if not _is_whole(self.path / n)), None
-        )
+            names += [n for n in self._wrote_results() if n.endswith((".json", ".safetensors"))]
+        paths = (self.path / name for name in dict.fromkeys(names))
+        return next((path for path in paths if not _is_whole(path)), None)
 
     @contextmanager
     def publishing(self, summary: dict[str, Any]) -> Iterator[Path]:

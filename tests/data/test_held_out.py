@@ -99,6 +99,15 @@ def test_imdbs_own_layout(tmp_path):
     assert numbers(documents(Settings(data=str(tmp_path)))) == {n for n in range(20) if n % 5 < 3}
 
 
+@pytest.mark.parametrize("classes", [["bus", "car", "train"], ["bug", "docs", "test"]])
+def test_a_class_may_have_a_splits_name(classes, tmp_path):
+    for n, label in enumerate(classes * 3):
+        (tmp_path / label).mkdir(exist_ok=True)
+        (tmp_path / label / f"test{n}.txt").write_text(f"Ticket {n} is here.")
+    splits = load_splits(Settings(train=str(tmp_path)), Reading())
+    assert splits.labels == classes and len(splits.train + splits.valid) == 9
+
+
 def test_a_corpus_folder_holds_only_its_text(tmp_path):
     assert documents(Settings(data=str(CASES / "corpus-with-readme"))) == ["Good tea."]
     assert documents(Settings(data=str(CASES / "train-and-test"))) == ["Good", "Bad"]

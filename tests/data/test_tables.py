@@ -141,6 +141,12 @@ def test_an_unquoted_comma_is_reported_with_its_line(content, saved):
         cells(saved(content))
 
 
+def test_an_empty_row_keeps_its_place_and_padding_does_not(saved):
+    content = ",\n" * 3005 + "text,label\nGood tea,1\n,\n\nBad chair,0\n,\n,\n"
+    assert cells(saved(content), delimiter=",") == [ROWS[0], ["", ""], ROWS[1]]
+    assert cells(saved(content[6000:])) == [ROWS[0], ["", ""], ROWS[1]]
+
+
 def test_the_delimiter_can_be_given(saved):
     assert cells(saved(CLEAN.replace(",", "~")), delimiter="~") == ROWS
     assert cells(saved("Good, 1\nBad, 0\n"), delimiter="none") == [["Good, 1"], ["Bad, 0"]]

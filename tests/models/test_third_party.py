@@ -197,3 +197,14 @@ def test_every_file_comes_from_the_revision(folder, flags):
     with mock.patch("huggingface_hub.snapshot_download", return_value=folder) as download:
         loop_of(f"{flags['word']} --model someone/model --revision v2")
     assert {call.kwargs["revision"] for call in download.call_args_list} == {"v2"}
+
+
+def test_a_cache_that_transformers_filled_is_enough_offline(folder):
+    from huggingface_hub.errors import IncompleteSnapshotError
+
+    incomplete = IncompleteSnapshotError("modules.json is missing", str(classifier(folder)))
+    with mock.patch("huggingface_hub.snapshot_download", side_effect=incomplete):
+        model = engine.load("someone/model")
+    assert model.predict(TEXTS) == engine.load(folder).predict(TEXTS)
+    with pytest.raises(UserError, match="pooling files"):
+        model.embed(TEXTS)

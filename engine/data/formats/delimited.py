@@ -16,6 +16,7 @@ from ..headers import filled, find_header, named_header, profiles, roles_named
 
 ONE_COLUMN = "\0"  # As a separator it splits nothing, since `lines` lets no NUL through.
 SAMPLE_ROWS, SAMPLE_CHARACTERS = 200, 2**22
+_MOST_COLUMNS = 2000  # Of a table that must be told from prose.
 _NAMED_SEPARATORS = {"tab": "\t", "\\t": "\t", "none": ONE_COLUMN}
 _SCRAP = re.compile(r"(000|\d{3}\D+|.*[.!?\"])\s*")
 Records = Iterator[tuple[int, list[str]]]  # The cells of each record, with its line number.
@@ -166,8 +167,12 @@ def _evidence(sample: list[str], separator: str, reading: Reading, columns_expec
 def _may_be_table(sample: list[str], separator: str, columns_expected: bool) -> bool:
     """A quick look, which spares most files of prose the closer one."""
     holding = [line for line in sample if separator in line]
-    if columns_expected or separator == "\t" or not holding:
+    if columns_expected or not holding:
         return bool(holding)
+    if holding[0].count(separator) > _MOST_COLUMNS:
+        return False
+    if separator == "\t":
+        return True
     tight = any(line.count(separator) > line.count(f"{separator} ") for line in holding)
     return tight or any(len(line) < 200 for line in holding[:30])
 
