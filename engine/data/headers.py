@@ -62,7 +62,7 @@ def named_header(rows: Sequence[Cells], reading: Reading) -> int | None:
         above = max(counts[:index], default=0)
         after_title = index > 0 and counts[index - 1] == 0 and sum(map(bool, counts[:index])) <= 3
         if max(counts) == 1:
-            if not above or after_title or rows[index - 1][0].startswith("#"):
+            if not above or after_title or "".join(rows[index - 1]).startswith("#"):
                 return index
         elif counts[index] > 1 or len(rows[index]) > 1:
             below = [row for row in rows[index + 1 :] if filled(row)]

@@ -37,7 +37,8 @@ _BESIDE_WEIGHTS = [
     "special_tokens_map.json",
     "added_tokens.json",
 ]
-_POOLING = ["modules.json", "*Pooling/config.json", "sentence_bert_config.json"]
+# The Hub's client warns when no file matches, which config.json prevents.
+_POOLING = ["config.json", "modules.json", "*Pooling/config.json", "sentence_bert_config.json"]
 
 
 def _download_error(name: str, revision: str | None, error: BaseException) -> UserError:

@@ -5,10 +5,11 @@ import csv
 import io
 import json
 import lzma
+import re
 import zipfile
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from engine.data.files import ASSETS, Reading
@@ -139,6 +140,37 @@ def test_a_few_lines_of_real_prose_are_no_table(tmp_path, lines):
 def test_an_unquoted_comma_is_reported_with_its_line(content, saved):
     with pytest.raises(UserError, match=r"Line 2 of .* cells.*--delimiter"):
         cells(saved(content))
+
+
+JUNK = [
+    "text",
+    "term",
+    ",",
+    ";",
+    "\t",
+    "\n",
+    "\n",
+    "\r",
+    '"',
+    "Good tea",
+    "1",
+    " ",
+    "#",
+    "Total",
+    "好",
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(JUNK), max_size=30), st.sampled_from(["a.csv", "a.txt"]))
+@example(["a\n", "b\n", "c\n", "d\n", "\n", "term\n", ","], "a.csv")
+def test_any_text_gives_rows_or_a_message(saved, parts, name):
+    try:
+        rows = cells(saved("".join(parts), name))
+    except UserError as error:
+        assert re.search(r"Line \d+ of", str(error))
+    else:
+        assert len(rows) <= len("".join(parts).splitlines())
 
 
 def test_an_empty_row_keeps_its_place_and_padding_does_not(saved):
