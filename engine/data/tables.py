@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import UserError
-from .cells import Profile, as_text, is_figure
+from .cells import Profile, as_text
 from .files import STDIN, Reading, suffix
 from .folders import is_saved_dataset
 from .formats.arrow import arrow_rows, class_names
@@ -19,13 +20,12 @@ from .formats.delimited import read_text
 from .formats.excel import read_excel
 from .formats.json_files import json_rows
 from .formats.semeval import semeval_rows
-from .headers import filled, find_header, plain, unique_names
+from .grid import Grid, Numbered
+from .headers import plain
 
 Row = dict[str, Any]
-Numbered = Iterable[tuple[int, Sequence[Any]]]  # The cells of each row, with its line number.
 T = TypeVar("T")
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2**22
-_TOTALS = {"Total", "TOTAL", "Totals", "Grand Total", "Grand total", "GRAND TOTAL"}
 _UNREADABLE = {
     **dict.fromkeys((".xls", ".ods", ".numbers"), "a kind of workbook that can't be read. Save it as .xlsx or CSV"),
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zst"), "an archive. Unpack it, and pass what it holds"),
@@ -60,7 +60,9 @@ class Table:
         return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _sampled(items: Iterable[T], cells_of: Any) -> tuple[list[T], Iterator[T]]:
+def _sampled(
+    items: Iterable[T], cells_of: Callable[[T], Iterable[Any]]
+) -> tuple[list[T], Iterator[T]]:
     """The first items, and the rest."""
     rest, sample, size = iter(items), [], 0
     for item in rest:
@@ -89,113 +91,18 @@ def from_lines(name: object, texts: Iterable[str]) -> Table:
     return table
 
 
-def _widest_allowed(header: Sequence[str], body: Sequence[Sequence[str]]) -> int | None:
-    """How many cells a row may have, empty ones included. None allows any number of empty ones.
-
-    A separator too many in a text moves the later cells along. Where the last column may be empty,
-    the only sign of that is an empty cell too many.
-    """
-    width = max(len(header), min(map(len, body), default=0))
-    last = max((index for index, name in enumerate(header) if name.strip()), default=0)
-    regular = [row for row in body if len(row) <= width]
-    return width if any(not filled(row[last : last + 1]) for row in regular) else None
-
-
-def _from_cells(name: str, numbered: Numbered, reading: Reading, separated: bool = False) -> Table:
-    rest, texts = iter(numbered), list[list[str]]()
-    while not any(map(filled, texts)):  # A spreadsheet may start with any number of blank rows.
-        first, rest = _sampled(rest, lambda item: item[1])
-        if not first:
-            return Table(name, [], iter(()))
-        texts = [[as_text(cell) for cell in cells] for _, cells in first]
-    top = find_header(texts, reading)
-    start = 0 if top is None else top + 1
-    body = [row for row in texts[start:] if filled(row)]
-    if top is None:
-        # With a separator too many in some rows, the commonest width is the table's.
-        widths = sorted(map(len, body))
-        header = [""] * (widths[(len(widths) - 1) // 2] if separated else widths[-1])
-    else:
-        header = texts[top] + [""] * (0 if separated else max(map(len, texts)) - len(texts[top]))
-        if any(map(filled, texts[:top])):
-            reading.note(
-                f"{name}: the header is on line {first[top][0]}; passed over the rows above"
-            )
-    # Spreadsheets pad a table with empty columns.
-    columns = {
-        index: column
-        for index, column in enumerate(unique_names(header))
-        if header[index].strip() or any(filled(row[index : index + 1]) for row in body)
-    }
-    unused = [index for index in range(len(header)) if index not in columns]
-    widest = _widest_allowed(header, body) if separated and len(columns) > 1 else None
-    repeat = [plain(header[index]) for index in columns] if top is not None else None
-
-    left_out: Counter[str] = Counter()
-    # Most rows of a text file are plainly data, which one look at the first cell can show.
-    names, ordinary = list(columns.values()), separated and len(columns) > 1 and not unused
-    special = {"", header[0].strip().casefold()}
-
-    def rows() -> Iterator[Row]:
-        # A row with no text is written as bare separators, or in one column as a blank line. It
-        # counts only if a text follows, since spreadsheets pad a table with such rows.
-        blanks = 0
-        for number, cells in chain(first[start:], rest):
-            if (
-                ordinary
-                and not blanks
-                and len(cells) == len(header)
-                and _is_ordinary(cells, special)
-            ):
-                yield dict(zip(names, cells, strict=True))
-                continue
-            if not any(as_text(cell).strip() for cell in cells):
-                blanks += len(columns) == 1 or (separated and len(cells) > 1)
-                if len(columns) == 1 and separated and cells == [""]:  # It was written as "".
-                    yield from (dict.fromkeys(columns.values(), "") for _ in range(blanks))
-                    blanks = 0
-                continue
-            beyond = [*cells[len(header) :], *(cells[i] for i in unused if separated and cells[i:])]
-            if len(cells) > (widest or len(cells)) or any(as_text(c).strip() for c in beyond):
-                raise UserError(
-                    f"Line {number} of {name} has {len(cells)} cells where the table has "
-                    f"{len(columns)}. Put quotes round text that holds the separator, or pass "
-                    "--delimiter (none for one column)."
-                )
-            row = {column: cells[index] for index, column in columns.items() if index < len(cells)}
-            if len(row) > 1 and _is_header_again(row.values(), repeat):
-                continue
-            if len(row) > 1 and _is_total(cells):
-                reading.note(f"{name}: left out line {number}, which is a spreadsheet's total")
-                left_out["a spreadsheet's total"] += 1
-                continue
-            yield from (dict.fromkeys(columns.values(), "") for _ in range(blanks))
-            blanks = 0
-            yield row
-
-    table = from_records(name, rows())
-    table.columns, table.has_header = list(columns.values()), top is not None
-    table.left_out = left_out
-    return table
-
-
-def _is_ordinary(cells: Sequence[str], special: set[str]) -> bool:
-    start = cells[0][:100].strip("\ufeff \t\xa0").casefold()
-    return start not in special and _TOTALS.isdisjoint(cells)
-
-
-def _is_header_again(cells: Iterable[Any], header: list[str] | None) -> bool:
-    """Files that were joined end to end keep each one's header."""
-    return header is not None and all(
-        len(text := as_text(cell)) < 2 * len(name) + 9 and plain(text) == name
-        for cell, name in zip(cells, header, strict=False)
-    )
-
-
-def _is_total(cells: Sequence[Any]) -> bool:
-    texts = [text for cell in cells if (text := as_text(cell).strip())]
-    figures = [text for text in texts if text not in _TOTALS]
-    return 0 < len(figures) < len(texts) and all(map(is_figure, figures))
+def _from_cells(
+    name: str, numbered: Iterable[Numbered], reading: Reading, separated: bool = False
+) -> Table:
+    first, rest = _sampled(numbered, itemgetter(1))
+    # A spreadsheet may start with any number of blank rows.
+    while first and not any(as_text(cell).strip() for _, cells in first for cell in cells):
+        first, rest = _sampled(rest, itemgetter(1))
+    if not first:
+        return Table(name, [], iter(()))
+    grid = Grid(name, first, reading, separated)
+    table = from_records(name, grid.records(chain(first[grid.start :], rest)))
+    return replace(table, columns=grid.columns, has_header=grid.has_header, left_out=grid.left_out)
 
 
 def _from_json(name: str, items: Iterator[Any], reading: Reading) -> Table:

@@ -186,6 +186,8 @@ def test_the_delimiter_can_be_given(saved):
         "e,f",
         "g h",
     ]
+    prose = ["I came; I saw", "Good tea", "Bad chair"]  # The flag is meant for another file.
+    assert cells(saved("\n".join(prose), "a.txt"), delimiter=";") == [[line] for line in prose]
     with pytest.raises(UserError, match="one character"):
         cells(saved(CLEAN), delimiter="comma and tab")
 

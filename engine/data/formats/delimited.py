@@ -149,7 +149,8 @@ def _evidence(sample: list[str], separator: str, reading: Reading, columns_expec
         numbered = (reading.label_column or "").isdecimal()
         unspaced = separator == "\t" or (not like_prose if top is not None else not any(gaps))
         regular = even > 0.75 and (numbered or unspaced)
-        fits = named > 0 or (split > 0.75 and (regular or _has_codes(body, width)))
+        headed = named >= 2 or (named and not any(cell.startswith(" ") for cell in table[0][1:]))
+        fits = bool(headed) or (split > 0.75 and (regular or _has_codes(body, width)))
     elif named and all(count_words(cell) <= 4 or not like_prose for cell in table[0]):
         sure = named >= 2 and not table[0][-1].strip().endswith((".", "!", "?"))
         regular = bool(body) and split > 0.9 and (even > 0.6 or separator == "\t")
@@ -225,7 +226,8 @@ def read_text(path: Path, reading: Reading) -> tuple[Records, bool]:
     if given:
         separator = _given_separator(given)
         # The flag may be meant for another file of the command.
-        if not expected and not any(separator in line for line in sample):
+        holding = [separator in line for line in sample if line.strip()]
+        if not expected and sum(holding) <= len(holding) / 2:
             separator = ONE_COLUMN
     else:
         order = ",;\t|" if kind == ".csv" else "\t,;|"
