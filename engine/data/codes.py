@@ -36,7 +36,7 @@ class Codes(dict[str, bytes]):
         )
 
     def is_sentiment(self, word: str) -> bool:
-        return fold(word) in self.lexicon
+        return (word.lower() if word.isascii() else fold(word)) in self.lexicon
 
     def is_word(self, text: str) -> bool:
         return any(map(str.isalnum, text)) or self.is_sentiment(
@@ -54,7 +54,7 @@ class Codes(dict[str, bytes]):
     def unspaced_words(self, text: str) -> Iterator[tuple[int, int]]:
         """In Chinese and the like, a word is the lexicon's longest match, or else one character."""
         end = 0
-        while not text.isascii() and (match := _UNSPACED.search(text, end)):
+        while match := _UNSPACED.search(text, end):
             start = match.start()
             sizes = self._unspaced_sizes.get(match[0], ())
             end = start + next((n for n in sizes if self.is_sentiment(text[start : start + n])), 1)
@@ -66,14 +66,16 @@ class Codes(dict[str, bytes]):
         owners: list[Any] = encoding.word_ids  # For each token, the word that it is part of.
         # The tokenizer cuts "well-made" into three words; the lexicon may know it as one.
         spans = [m.span() for m in _COMPOUND.finditer(text) if self.is_sentiment(m[0])]
-        starts = [start for start, _ in offsets]
-        for start, end in (*self.unspaced_words(text), *spans):
+        if not text.isascii():
+            spans = [*self.unspaced_words(text), *spans]
+        starts = [start for start, _ in offsets] if spans else []
+        for start, end in spans:
             first, last = bisect_left(starts, start), bisect_left(starts, end)
             owners[first:last] = [(start, end)] * (last - first)
         for _, group in groupby(range(len(codes)), owners.__getitem__):
             pieces = [i for i in group if codes[i] != self.unknown]
             word = text[offsets[pieces[0]][0] : offsets[pieces[-1]][1]].strip() if pieces else ""
-            if word and self.is_word(word):
+            if word.isalnum() or (word and self.is_word(word)):
                 flags = IN_WORD | SENTIMENT if self.is_sentiment(word) else IN_WORD
                 for i in pieces:
                     codes[i] |= flags

@@ -85,7 +85,7 @@ class SentenceCoder:
         tokenizer = recipe.tokenizer
         self._splits = recipe.split
         self.split = sentence_splitter() if recipe.split else lambda document: [document]
-        self._unknown, built = tokenizer.special("unk"), tokenizer.build_for_corpus()
+        self._unknown, built = tokenizer.special("unk"), tokenizer.for_corpus
         self.first, self.later = (Codes(built, self._unknown, recipe.lexicon, p) for p in ("", " "))
         self._by_word = tokenizer.splits_at_spaces
         self._room = recipe.max_length - 2

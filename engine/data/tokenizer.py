@@ -101,7 +101,8 @@ class Tokenizer:
         built.no_truncation()
         return built
 
-    def build_for_corpus(self) -> tokenizers.Tokenizer:
+    @cached_property
+    def for_corpus(self) -> tokenizers.Tokenizer:
         """It knows added tokens such as `<user>`, but `[MASK]` or `[SEP]` in a text is just text."""
         definition = json.loads(self.definition)
         structural = {self._token(role) for role in _ROLES} - {self._token("unk")}
@@ -114,9 +115,9 @@ class Tokenizer:
     @cached_property
     def splits_at_spaces(self) -> bool:
         """Whether a text's ids are those of its words, each tokenised alone after a space."""
-        built = self.build_for_corpus()
+        built = self.for_corpus
         added = [token.content for token in built.get_added_tokens_decoder().values()]
-        spaced = [token for token in self.vocabulary if _SPACE_INSIDE.search(token)]
+        spaced = _SPACE_INSIDE.search("Ċ".join(built.get_vocab()))  # No match reaches across "Ċ".
         for text in [_PROBE, *(f"{token} and {token} too" for token in added)]:
             first, *rest = re.split(r"(?<=\S) (?=\S)", text)
             whole, *words = (

@@ -6,6 +6,7 @@ loss = mask * (softplus(z) - replaced * z)
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, overload
 
 import torch
@@ -127,7 +128,7 @@ def _backward_reference(
     column = dz.to(dtype)[:, None]
     d_weight = column.T @ hidden.to(dtype) if hidden.is_cpu else None
     # Zero times a NaN in a masked row is NaN. A CPU can look first, and so save a pass over the rows.
-    if d_weight is None or not d_weight.isfinite().all():
+    if d_weight is None or not math.isfinite(d_weight.sum()):
         d_weight = column.T @ hidden.to(dtype).where(column != 0, 0)
     d_head = torch.cat([d_weight[0].float(), dz.sum()[None]])
     return (column @ weight.to(dtype)).to(hidden.dtype), d_head
