@@ -148,13 +148,13 @@ def lines(path: Path, reading: Reading) -> Iterator[str]:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         with opened(path) as raw, io.TextIOWrapper(raw, codec, newline="") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW + 1), ""), 1):
-                if (
-                    "\0" in line
-                    and line.count("\0") < len(line) / 4
-                    and line.replace("\0", "").strip().isprintable()
-                ):
-                    raise UserError(f"Line {number} of {path} holds a NUL character. Remove it.")
                 if "\0" in line:
+                    # UTF-16 has a NUL in most characters, and binary data other control codes too.
+                    rest = "".join(line.replace("\0", "").split())
+                    if line.count("\0") < len(line) / 4 and rest.isprintable():
+                        raise UserError(
+                            f"Line {number} of {path} holds a NUL character. Remove it."
+                        )
                     raise _not_text(path, reading)
                 if len(line) > MAX_ROW:
                     raise UserError(

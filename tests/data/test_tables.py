@@ -226,7 +226,7 @@ def test_packed_files(saved):
         ("a.zip", zipped("a.csv")[:50], "not a whole zip file"),
         ("a.csv.bz2", b"text", "not a whole bzip2 file"),
         ("a.tar.gz", b"", "an archive"),
-        ("a.txt", b"Good tea\nBad chair\0\n", "Line 2 .* NUL"),
+        ("a.txt", b"Good tea\t1\nBad chair\0\t0\n", "Line 2 .* NUL"),
         ("a.pkl", b"", "a pickle"),
         ("a.xlsx", zipped("a.csv"), "not a readable Excel workbook"),
         ("a.parquet", b"text", "not a readable Parquet file"),
