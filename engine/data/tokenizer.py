@@ -43,6 +43,10 @@ class Tokenizer:
     definition: str  # tokenizer.json
     config: str  # tokenizer_config.json
 
+    def __reduce__(self) -> tuple[type[Tokenizer], tuple[str, str]]:
+        """A worker builds its own tokenizers, since a pickled one loses `encode_special_tokens`."""
+        return Tokenizer, (self.definition, self.config)
+
     @classmethod
     def bundled(cls) -> Tokenizer:
         built = tokenizers.BertWordPieceTokenizer(str(ASSETS / "vocab.txt"), lowercase=True)

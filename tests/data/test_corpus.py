@@ -110,6 +110,12 @@ def test_workers_and_saved_datasets_give_the_same_store(reviews, tmp_path, monke
     assert actual.digest == expected.digest and (actual.records == expected.records).all()
 
 
+def test_workers_keep_a_mask_token_in_the_text_as_text(tmp_path, monkeypatch):
+    (path := tmp_path / "a.txt").write_text("It was a [MASK] film.\n" * 40)
+    monkeypatch.setattr(prepare, "_JOB", 50)
+    assert BUNDLED.special("mask") not in corpus_of(path, no_split=True)[0].codes & ID
+
+
 def test_a_sample_is_seeded(reviews):
     corpus = corpus_of(reviews)[0]
     a, again, b = (set(corpus.sample(30, seed).records["start"]) for seed in (1, 1, 2))
