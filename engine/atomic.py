@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-PARTIAL = ".partial"
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 def remove_partial(path: Path) -> None:
@@ -22,7 +24,7 @@ def remove_partial(path: Path) -> None:
 @contextmanager
 def scratch_folder(beside: Path) -> Iterator[Path]:
     """An empty, hidden folder. What a `kill -9` leaves in it goes when it is next asked for."""
-    folder = beside.with_name(f".{beside.name}{PARTIAL}")
+    folder = partial_path(beside)
     remove_partial(folder)
     folder.mkdir()
     try:

@@ -17,13 +17,18 @@ class Interrupted(UserError):
     """A failure after which the run can be resumed from its checkpoint."""
 
 
+def discard_output() -> None:
+    """For when nothing reads standard output any more, so that later writes do not fail too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def run_command(main: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         main()
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -14,7 +14,7 @@ import numpy as np
 
 from .codes import ID, IN_WORD, SENTIMENT, STARTS_WORD, Codes
 from .files import ASSETS
-from .tokenizer import Tokenizer
+from .tokenizer import LONE_SPACE, Tokenizer
 
 SENTENCE = np.dtype(
     [("start", "<i8"), ("hash", "<u8"), ("length", "<u2"), ("words", "<u2"), ("sentiment", "<u2")]
@@ -23,7 +23,6 @@ PUNKT = ASSETS / "punkt.json"
 LONGEST_RUN = 1000  # characters without a space; Punkt's time is quadratic in them
 LONG_RUN = re.compile(rf"(?<!\S)\S{{{LONGEST_RUN + 1},}}")
 _FULL_STOP = re.compile(r"(?<=[。！？])(?![。！？”’」』）])")  # Punkt knows none of these.
-_LONE_SPACE = re.compile(r"(?<=\S) (?=\S)")
 _PASSAGE = re.compile(r"\S.{0,50000}\S*", re.DOTALL)  # The most that is tokenised in one call.
 
 
@@ -111,7 +110,7 @@ class SentenceCoder:
         if not self._by_word or not sentence:
             return _PASSAGE.findall(sentence)
         if "  " in sentence or not sentence.isprintable():
-            return _LONE_SPACE.split(sentence)
+            return LONE_SPACE.split(sentence)
         return sentence.split(" ")
 
     def _within_length(self, sentence: bytes) -> Iterator[bytes]:

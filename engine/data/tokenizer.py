@@ -23,9 +23,9 @@ from .ragged import Ragged
 FILES = ("tokenizer.json", "tokenizer_config.json")
 _ROLES = ("cls", "sep", "mask", "pad", "unk")
 _PROBE = "It isn't  a so-so film: 12 naïve stars\tout of 1,000 (or 好 看) 😀 !"
-_SPACE_INSIDE = re.compile(
-    "[^ ▁ĠĊĉč][ ▁Ġ][^ ▁ĠĊĉč]"
-)  # SentencePiece and byte-level BPE spell one so.
+LONE_SPACE = re.compile(r"(?<=\S) (?=\S)")
+# SentencePiece spells a space as ▁, and byte-level BPE as Ġ.
+_SPACE_INSIDE = re.compile("[^ ▁ĠĊĉč][ ▁Ġ][^ ▁ĠĊĉč]")
 # A long text is tokenised only as far as is needed. Cutting it may change the tokens of its last
 # word, so this many more than are kept must be found.
 _SPARE_TOKENS = 128
@@ -123,7 +123,7 @@ class Tokenizer:
         added = [token.content for token in built.get_added_tokens_decoder().values()]
         spaced = _SPACE_INSIDE.search("Ċ".join(built.get_vocab()))  # No match reaches across "Ċ".
         for text in [_PROBE, *(f"{token} and {token} too" for token in added)]:
-            first, *rest = re.split(r"(?<=\S) (?=\S)", text)
+            first, *rest = LONE_SPACE.split(text)
             whole, *words = (
                 built.encode(part, add_special_tokens=False).ids
                 for part in (text, first, *(f" {word}" for word in rest))

@@ -15,8 +15,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..atomic import PARTIAL, remove_partial, scratch_folder, write_json, write_text
+from ..atomic import partial_path, remove_partial, scratch_folder, write_json, write_text
 from ..errors import UserError, check_format
+from ..models.pooling import FILES as POOLING_FILES
 from ..settings import PHASES, SPECS, Settings, flag
 from ..tensor_files import CHECKSUM, Damaged, read_metadata, read_tensors
 from . import checkpoints
@@ -25,7 +26,6 @@ FORMAT = 1
 EVENTS_SUFFIX = ".sentiwsp"  # It tells our TensorBoard files from those of other programs.
 _NEEDED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 _MODEL = (*_NEEDED, "detection_head.safetensors", "README.md")
-_POOLING = ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
 _FOLDERS = ("checkpoints", "model/1_Pooling", "model", "generator", "tensorboard")
 
 
@@ -38,7 +38,7 @@ def _logs(settings: Settings | None = None) -> list[str]:
 
 def _results(phase: str | None, pooling: bool = True) -> list[str]:
     """What a run may write when it ends."""
-    names = [f"model/{name}" for name in (*_MODEL, *(_POOLING if pooling else ()))]
+    names = [f"model/{name}" for name in (*_MODEL, *(POOLING_FILES if pooling else ()))]
     names += [f"generator/{name}" for name in _NEEDED] if phase in ("word", None) else []
     return [*names, "report.html", "summary.json"]
 
@@ -167,12 +167,13 @@ class RunFolder:
             self._sweep()
 
     def _wrote_results(self) -> list[str]:
-        return [name for name in _results(None) if name in self._wrote()]
+        wrote = self._wrote()
+        return [name for name in _results(None) if name in wrote]
 
     def _sweep(self) -> None:
         """Removes what a `kill -9` left. In the first release, safetensors left `.tmp` files."""
         names = map(Path, ("export", *_logs(), *_results(None)))
-        patterns = [str(name.with_name(f".{name.name}{PARTIAL}")) for name in names]
+        patterns = [str(partial_path(name)) for name in names]
         patterns += [f"{folder}/.tmp??????" for folder in ("checkpoints", "model", "generator")]
         for file in self._files(patterns):
             remove_partial(file)

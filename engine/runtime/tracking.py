@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..atomic import write_text
-from ..errors import UserError, first_line
+from ..errors import UserError, discard_output, first_line
 from ..settings import Settings
 from .run_folder import EVENTS_SUFFIX, RunFolder
 
@@ -28,7 +27,7 @@ def say(text: str) -> None:
         tqdm.write(text)
         sys.stdout.flush()
     except OSError:  # The terminal or the pipe has closed. The run must still get to its next save.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
 
 
 def check_trackers(settings: Settings) -> None:
