@@ -20,7 +20,7 @@ class BuildWithNvcc(build_ext):
         self.spawn(BUILD["command"](output))
 
 
-# Optional: an nvcc that fails leaves the PyTorch form, and a run says which form it uses.
+# Optional: an nvcc that fails leaves the PyTorch implementation, and a run says which implementation it uses.
 REFRESHER = Extension(
     "engine.mining.librefresher",
     ["csrc/refresher.cu"],

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.atomic import write_json
 from engine.errors import UserError, run_command
-from engine.serving import note
+from engine.inference.commands import note
 
 from .options import SPEED, parse_options
 

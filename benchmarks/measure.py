@@ -21,9 +21,9 @@ import numpy as np
 import psutil
 import torch
 
+from engine.config.topics import Compute
 from engine.errors import UserError, first_line, ran_out_of_memory
 from engine.runtime.backend import Backend
-from engine.settings import Settings
 
 ENGINE = "engine"
 STOCK = "stock: "  # Best stock is the fastest contender whose name starts with this.
@@ -63,7 +63,7 @@ def _own_memory() -> tuple[int, int]:
 
 def _serve(pipe: Connection, build: Build, device: str) -> None:
     try:
-        backend = Backend.for_command(Settings(device=device))
+        backend = Backend.for_command(Compute(device=device))
         if sys.platform == "linux" and not backend.on_gpu:
             import resource
 

@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.presets import PRESETS
-from engine.settings import flag
+from engine.config.presets import PRESETS
+from engine.config.spec import flag
 
 SPEED = ("word", "ladder", "sentence", "refresh", "finetune", "predict", "bilstm", "ops", "data")
 SWEEPS = ("p_w", "p_s", "negatives", "loss", "similarity")

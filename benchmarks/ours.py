@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from engine.arguments import parse
+from engine.config.arguments import parse
 from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 from engine.training import build_phase
@@ -36,7 +36,12 @@ def draw_negatives(phase: Any) -> None:
 def checking(phase: Any) -> Iterator[None]:
     """A few sequences in fp32, where rounding hides no difference."""
     exact = replace(phase.backend, dtype=torch.float32, graphs=False)
-    with phase.running_on(exact), mock.patch.object(phase.settings, "batch_size", CHECKED):
+    few = phase.settings.changed(batch_size=CHECKED)
+    with phase.running_on(exact), ExitStack() as stack:
+        stack.enter_context(mock.patch.object(phase, "settings", few))
+        for part in (getattr(phase, name, None) for name in ("pairs", "windows")):
+            if part is not None:
+                stack.enter_context(mock.patch.object(part, "_settings", few))
         yield
 
 

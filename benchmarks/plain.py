@@ -18,9 +18,15 @@ def sample(logits: Tensor, uniform: Tensor | None = None) -> Tensor:
 
 
 def rtd_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor, replaced: Tensor, *, mask: Tensor,
-    reduction: str = "mean", return_logits: bool = False,
-) -> Any:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    replaced: Tensor,
+    *,
+    mask: Tensor,
+    reduction: str = "mean",
+    return_logits: bool = False,
+) -> Any:
     logits = F.linear(hidden, weight.to(hidden.dtype), bias.to(hidden.dtype))[:, 0].float()
     loss = F.binary_cross_entropy_with_logits(logits, replaced.float(), mask, reduction="sum")
     loss = loss / mask.sum() if reduction == "mean" else loss
@@ -28,9 +34,14 @@ def rtd_loss(
 
 
 def mlm_loss_and_sample(
-    hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor, *, reduction: str = "mean",
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    labels: Tensor,
+    *,
+    reduction: str = "mean",
     uniform: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     logits = F.linear(hidden, weight, bias.to(hidden.dtype)).float()
     return F.cross_entropy(logits, labels.long(), reduction=reduction), sample(logits, uniform)
 
@@ -45,9 +56,16 @@ def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
 
 
 def dropout_add_layer_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, *, x_bias: Tensor | None = None,
-    eps: float = 1e-12, dropout: float = 0.0, **_: Any,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *,
+    x_bias: Tensor | None = None,
+    eps: float = 1e-12,
+    dropout: float = 0.0,
+    **_: Any,
+) -> Tensor:
     total = residual + F.dropout(x if x_bias is None else x + x_bias.to(x.dtype), dropout)
     return F.layer_norm(total.float(), weight.shape, weight, bias, eps).to(total.dtype)
 

@@ -6,19 +6,20 @@ is named after all that decides it, so a second run carries on where the first o
 
 from __future__ import annotations
 
-import hashlib
 import json
-import math
 import shutil
 import statistics
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from engine.arguments import parse
+from scipy import stats
+
 from engine.atomic import write_json
+from engine.checksums import digest
+from engine.config.arguments import parse
+from engine.config.spec import flag
 from engine.runtime.tracking import say
-from engine.settings import flag
 from engine.training import quiet, train
 
 from .options import SWEEPS
@@ -49,25 +50,13 @@ _PAPER = {
         (96.26, 59.32, 98.25, 71.69, 92.41, 88.75, 83.69),
     ],
 }
-_STUDENT = (
-    12.706,
-    4.303,
-    3.182,
-    2.776,
-    2.571,
-    2.447,
-    2.365,
-    2.306,
-    2.262,
-)  # 97.5%, from 1 degree of freedom
 
 
 def interval(values: list[float]) -> tuple[float, float | None]:
     """The mean, and half the width of its 95% interval."""
     if (freedom := len(values) - 1) == 0:
         return values[0], None
-    t = _STUDENT[freedom - 1] if freedom <= len(_STUDENT) else 1.96 + 2.68 / freedom
-    return statistics.mean(values), t * statistics.stdev(values) / math.sqrt(len(values))
+    return statistics.mean(values), float(stats.t.ppf(0.975, freedom) * stats.sem(values))
 
 
 def _variants(options: Namespace) -> dict[str, Recipe]:
@@ -87,7 +76,7 @@ def _variants(options: Namespace) -> dict[str, Recipe]:
 
 
 def _name(*deciding: object) -> str:
-    return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()[:12]
+    return digest(deciding)[:12]
 
 
 class _Runs:
@@ -96,7 +85,7 @@ class _Runs:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._corpus = self._folder / f"corpus-{_name(tasks, str(options.data))}.txt"
         self.left_out = write_corpus(self._corpus, tasks, options.data)
-        self._text = hashlib.sha256(self._corpus.read_bytes()).hexdigest()
+        self._text = digest(self._corpus.read_text("utf-8"))
         given = {name: getattr(options, name) for name in ("preset", "config", "device")}
         self._shared = [f"{flag(name)}={value}" for name, value in given.items() if value]
         self._start = [f"--model={options.model}"] if options.model else []
@@ -106,8 +95,7 @@ class _Runs:
         folder = self._folder / f"{settings.phase}-{_name(settings.in_force(), content)}"
         record = folder.with_suffix(".json")
         if not record.is_file():
-            settings.output = str(folder)
-            write_json(record, train([settings], quiet))
+            write_json(record, train([settings.changed(output=str(folder))], quiet))
             shutil.rmtree(folder if settings.phase == "finetune" else folder / "checkpoints")
         return folder, json.loads(record.read_bytes())
 

@@ -70,15 +70,19 @@ def speed_rows(cases: list[dict[str, Any]], matrix_rate: float) -> Rows:
                 failed[name] = result["failed"]
                 continue
             rate, times = result["rate"], ratio(case, name)
-            rows.append([
-                title,
-                name + f" ({result['remark']})" * bool(result["remark"]),
-                f"{_number(rate)} {case['unit']}",
-                f"±{(result['high'] - result['low']) / 2 / rate:.0%}" if result["rounds"] > 1 else "one run",
-                _times(times),
-                f"{result['memory'] / 2**20:,.0f}",
-                f"{rate * case['flops'] / matrix_rate:.0%}" if case["flops"] else "",
-            ])  # fmt: skip
+            rows.append(
+                [
+                    title,
+                    f"{name} ({result['remark']})" if result["remark"] else name,
+                    f"{_number(rate)} {case['unit']}",
+                    f"±{(result['high'] - result['low']) / 2 / rate:.0%}"
+                    if result["rounds"] > 1
+                    else "one run",
+                    _times(times),
+                    f"{result['memory'] / 2**20:,.0f}",
+                    f"{rate * case['flops'] / matrix_rate:.0%}" if case["flops"] else "",
+                ]
+            )
             title = ""
         for reason in dict.fromkeys(failed.values()):
             names = "; ".join(name for name in failed if failed[name] == reason)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from engine.arguments import parse
 from engine.atomic import write_text
-from engine.data.files import Reading
-from engine.data.held_out import HeldOut
-from engine.data.sentences import sentence_splitter
-from engine.data.sources import find_source
-from engine.data.splits import load_splits
-from engine.data.tasks import semeval_files
+from engine.config.arguments import SPECS, parse
+from engine.data.corpus.sentences import sentence_splitter
+from engine.data.corpus.sources import find_source
+from engine.data.files.opening import Reading
+from engine.data.labelled.held_out import HeldOut
+from engine.data.labelled.paper_tasks import semeval_files
+from engine.data.labelled.splits import load_splits
 from engine.errors import UserError
-from engine.settings import TASKS, Settings
+from engine.phases.word_settings import WordSettings
 from engine.training import quiet
 
+TASKS = SPECS["task"].choices
 Tasks = dict[str, list[str]]  # Each task's flags for `engine.train`.
 
 
@@ -46,6 +48,12 @@ def find_tasks(folder: Path | None, names: list[str] | None) -> Tasks:
     return {name: found.get(name, ["--task", name]) for name in names or found}
 
 
+def documents_of(data: Path | None) -> Iterator[str]:
+    """Those that pre-training would read from `--data`."""
+    request = WordSettings().changed(data=data and str(data)).corpus_request()
+    return find_source(request, quiet).documents()
+
+
 def _letters(text: str) -> str:
     """SST spells the brackets and accents of the reviews that it shares with MR in its own way."""
     return re.sub(r"-[lr]rb-|[^a-z0-9]", "", text.casefold())
@@ -58,14 +66,15 @@ def write_corpus(path: Path, tasks: Tasks, data: Path | None) -> int:
     """
     split, reading = sentence_splitter(), Reading(note=quiet)
     splits = [
-        load_splits(parse(["--phase", "finetune", *flags])[0], reading) for flags in tasks.values()
+        load_splits(parse(["--phase", "finetune", *flags])[0].labelled, reading)
+        for flags in tasks.values()
     ]
     held = HeldOut(same=_letters)
     for text in (text for each in splits for text in each.held_out_texts()):
         held.add([text, *split(text)])
     texts = [example.text for each in splits for example in each.train]
     if data:
-        texts = list(find_source(Settings(data=str(data)), reading).documents())
+        texts = list(documents_of(data))
     kept, left_out = [], 0
     for text in dict.fromkeys(texts):
         parts = split(text)

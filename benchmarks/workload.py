@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.files import Reading
-from engine.data.labelled import Example
-from engine.data.splits import load_splits
+from engine.config.topics import LabelledData
+from engine.data.files.opening import Reading
+from engine.data.labelled.examples import Example
+from engine.data.labelled.splits import load_splits
+from engine.models.config import Config
+from engine.models.families.electra import Electra
 from engine.models.folders import read_config
 from engine.models.shape import Shape
 from engine.runtime.backend import Backend
-from engine.settings import Settings
 from engine.training import quiet
 
 from .measure import Case
@@ -58,7 +60,7 @@ class Workload:
         return folder
 
     def shape(self, preset: str, part: str = "model") -> Shape:
-        return Shape.of(part, read_config(str(self.model(preset) / part)))
+        return Electra(Config(part, read_config(str(self.model(preset) / part)))).shape
 
     def batches(self, flags: list[str]) -> Any:
         """A phase that makes the batches of `flags`, which are the same for every model size."""
@@ -66,7 +68,7 @@ class Workload:
 
     @cached_property
     def _sample(self) -> list[Example]:
-        return load_splits(Settings(phase="finetune"), Reading(note=quiet)).train
+        return load_splits(LabelledData(), Reading(note=quiet)).train
 
     def examples(self, length: str) -> list[Example]:
         """MR's sentences, or joined to about the lengths of IMDB's reviews."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .inference import Model
+    from .inference.model import Model
 
 # A checkout keeps the ops in a folder of their own. This lets it run without being installed.
 _OPS = Path(__file__).parents[1] / "kernels"
@@ -24,6 +24,6 @@ def load(
     revision: str | None = None,
 ) -> Model:
     """Opens a model folder or Hugging Face id, to `predict` or `embed` lists of texts."""
-    from .inference import Model
+    from .inference.model import Model
 
     return Model.open(fspath(folder), device, precision, revision)

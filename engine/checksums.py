@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,9 +21,23 @@ _PIECE = 2**24  # bytes. A stored checksum depends on this number.
 _THREADS = 8
 
 
+def sha256_of(pieces: Iterable[bytes]) -> str:
+    """The hash of the pieces end to end. It tells whether a run's input is still the same."""
+    hashed = hashlib.sha256()
+    for piece in pieces:
+        hashed.update(piece)
+    return hashed.hexdigest()
+
+
 def digest(value: object) -> str:
-    """Of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    """A hash of anything that JSON can hold."""
+    return sha256_of([json.dumps(value, sort_keys=True).encode()])[:32]
+
+
+def blocks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            yield block
 
 
 def _of_piece(path: Path, start: int) -> int:

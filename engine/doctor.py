@@ -9,17 +9,29 @@ from functools import partial
 from importlib.metadata import distributions
 from typing import TYPE_CHECKING
 
-from .arguments import RUNNING, add_flags, given_settings, parse
+from .config.arguments import RUNNING, add_flags, given_settings, parse
+from .config.spec import with_values
+from .config.topics import Compute
 from .errors import UserError, first_line, run_command
-from .settings import Settings
 
 if TYPE_CHECKING:
     from .runtime.backend import Backend
 
 _PACKAGES = (
-    "sentiwsp", "torch", "triton", "transformers", "tokenizers", "datasets", "nltk",
-    "faiss-cpu", "faiss-gpu", "faiss-gpu-cuvs", "apex", "tensorboard", "wandb",
-)  # fmt: skip
+    "sentiwsp",
+    "torch",
+    "triton",
+    "transformers",
+    "tokenizers",
+    "datasets",
+    "nltk",
+    "faiss-cpu",
+    "faiss-gpu",
+    "faiss-gpu-cuvs",
+    "apex",
+    "tensorboard",
+    "wandb",
+)
 _STEPS = {
     "word step": "--phase=word --from-scratch",
     "sentence step": "--phase=sentence --from-scratch --steps=0",
@@ -49,17 +61,18 @@ def _whole_step(flags: str, backend: Backend) -> str:
 
     if is_plain(backend):
         raise Skipped("steps take the plain path already")
-    (settings,) = parse([*flags.split(), "--batch-size=4", "--max-length=16"])
-    return check_run(Loop(build_phase(settings, backend)))
+    (request,) = parse([*flags.split(), "--batch-size=4", "--max-length=16"])
+    return check_run(Loop(build_phase(request, backend)))
 
 
 def _checks(backend: Backend, steps: dict[str, str]) -> dict[str, Callable[[], str]]:
     """Each check returns what it found, and raises if that is wrong."""
     from .checks import mining, ops
+    from .checks.cases import CASES
     from .checks.compare import op_tolerance
 
     device = backend.device
-    of_ops = {name: partial(ops.op_error, name, backend) for name in ops.OPS} | {
+    of_ops = {name: partial(ops.op_error, name, backend) for name in CASES} | {
         "sampler": partial(ops.sampler_error, backend),
         "embedding gradient": partial(ops.embedding_error, backend),
         "AdamW update": partial(ops.update_error, backend),
@@ -89,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--no-steps", action="store_true", help="leave out the whole training steps"
     )
     arguments = parser.parse_args(argv)
-    settings = Settings(**given_settings(arguments))
+    compute = with_values(Compute(), given_settings(arguments))
     from .checks.compare import Skipped
     from .mining import Refresher
     from .runtime.backend import Backend
@@ -101,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sep=", ",
     )
     print("not installed:", ", ".join(name for name in _PACKAGES if name not in found))
-    backend = Backend.for_command(settings)
+    backend = Backend.for_command(compute)
     print(backend.describe())
     print(Refresher(8, 8, device=backend.device).describe())
     failed = []

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .errors import run_command
-from .serving import model_parser, note, open_classifier
+from .inference.commands import model_parser, note, open_classifier
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -16,19 +16,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     model, reading = open_classifier(arguments)
 
-    import numpy as np
-
-    from .data.labelled import held_out_tables, need_examples, read_examples
-    from .reporting.scores import score
+    from .data.labelled.examples import held_out_tables, need_examples, read_examples
 
     tables = held_out_tables(Path(arguments.test), "test", reading)
     data = need_examples(read_examples(arguments.test, tables))
-    labels = list(dict.fromkeys(model.labels))  # A config may give two outputs one name.
-    examples, number = data.spelled_as(labels), {label: n for n, label in enumerate(labels)}
+    _, task = model.classifier()
+    examples = data.spelled_as(list(dict.fromkeys(task.labels)))
     aspects = [e.aspect for e in examples if e.aspect is not None]
-    best = model.scores([e.text for e in examples], aspects or None).argmax(1)
-    predicted = np.array([number[label] for label in model.labels])[best]
-    result = score(np.array([number[e.label] for e in examples]), predicted, labels)
+    scores = model.scores([e.text for e in examples], aspects or None)
+    result = task.metrics(task.targets([e.label for e in examples]), scores)
     for remark in model.remarks():
         note(remark)
     if result["one_class"]:

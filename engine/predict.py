@@ -3,33 +3,27 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .data.columns import MissingColumn, aspect_column, described, text_column
-from .data.files import STDIN, Reading
-from .data.output import check_output, row_writer
-from .data.tables import Row, Table, from_lines, read_table
+from .batching import batched_by_size
+from .data.files.opening import STDIN, Reading
+from .data.files.output import check_output, row_writer
+from .data.files.tables import Row, Table, from_lines, read_table
+from .data.labelled.columns import MissingColumn, aspect_column, described, text_column
 from .errors import UserError, run_command
-from .serving import model_parser, note, open_classifier
+from .inference.commands import model_parser, note, open_classifier
 
 if TYPE_CHECKING:
-    from .inference import Model
+    from .inference.model import Model
 
 _ROWS, _CHARACTERS = 4096, 2**22  # The most that is held at once.
 
 
-def _chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    chunk: list[Row] = []
-    size = 0
-    for row in rows:
-        chunk.append(row)
-        size += sum(len(value) for value in row.values() if isinstance(value, str))
-        if len(chunk) == _ROWS or size > _CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    yield chunk
+def _size(row: Row) -> int:
+    characters = sum(len(value) for value in row.values() if isinstance(value, str))
+    return max(characters, _CHARACTERS // _ROWS)
 
 
 def _predict(
@@ -51,7 +45,7 @@ def _predict(
         note(f"{table.name}: {described(table, {'text': column, 'aspect': terms_column})}")
     elif reading.text_column:
         note(f"{table.name} has no columns, so each line is one text")
-    added = ["label", "scores"] + ["weights"] * weights
+    added = ["label", "scores", "weights"] if weights else ["label", "scores"]
 
     def kept(name: str) -> str:
         """An input column keeps its values when a result takes its name."""
@@ -62,7 +56,7 @@ def _predict(
 
     count = empty = 0
     with row_writer(output, [*map(kept, table.columns), *added]) as write:
-        for rows in _chunks(table.rows):
+        for rows in batched_by_size(table.rows, _size, _CHARACTERS):
             texts = [table.text(row, column) for row in rows]
             terms = [
                 aspect or (table.text(row, terms_column) if terms_column else "") for row in rows

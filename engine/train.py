@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .arguments import parse
+from .config.arguments import parse
 from .errors import run_command
 
 

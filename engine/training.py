@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .checks.step import check_run
-from .data.files import Reading
-from .data.sources import splits_of
+from .config.settings import DATA_RULES, Say, Settings, resolve, with_model_chosen
+from .config.spec import flat_values, specs_of
 from .errors import Interrupted, check_format, ran_out_of_memory
 from .models.pretrained import Pretrained
-from .phases.finetune import FinetunePhase
-from .phases.pairs import Pairs
-from .phases.sentence import SentencePhase
-from .phases.start import fill_defaults, open_model
-from .phases.word import WordPhase
 from .reporting.pages import write_card, write_report
 from .runtime import tracking
 from .runtime.backend import Backend
@@ -25,14 +20,40 @@ from .runtime.loop import Loop
 from .runtime.phase import Phase
 from .runtime.ranks import Ranks, restarts
 from .runtime.run_folder import RunFolder
-from .settings import DATA_RULES, SPECS, Settings
 
-PHASES: dict[str, Any] = {"word": WordPhase, "sentence": SentencePhase, "finetune": FinetunePhase}
-Say = Callable[[str], None]
+Summary = dict[str, Any]
 
 
 def quiet(_: str) -> None:
     pass
+
+
+def build_phase(
+    request: Settings, backend: Backend, say: Say = quiet, later: Sequence[Settings] = ()
+) -> Phase:
+    """Opens the model, reads the data, resolves the settings, and builds the phase from the three."""
+    request = with_model_chosen(request, backend.on_gpu)
+    source = Pretrained.starting(request.start, request.training.dropout)
+    model = source.facts()
+    draft = resolve(request, model)
+    preset = f", preset: {draft.start.preset}" if draft.start.preset else ""
+    say(f"phase: {draft.phase}, model: {source.name}{preset}, path: {source.family.path}")
+    say(f"{backend.describe()}, optimizer: {draft.training.optimizer}")
+    for each in later:  # Bad input to a later phase must not wait for the phases before it.
+        tracking.check_trackers(each)
+        resolve(each.with_defaults(preset=draft.start.preset), model).read_data(
+            source.tokenizer, quiet
+        )
+    data, facts = draft.read_data(source.tokenizer, say)
+    settings = resolve(request, model, facts)
+    phase: Phase = settings.build(source, data, backend, say)
+    for misfit in phase.misfits:
+        say(f"warning: {misfit}")
+    training = settings.training
+    say(
+        f"steps: {phase.steps:,}, batch: {training.batch_size:,}, lr: {training.lr:g}, output: {settings.run.output}"
+    )
+    return phase
 
 
 @contextmanager
@@ -48,39 +69,104 @@ def _memory_explained() -> Iterator[None]:
         ) from None
 
 
-def _check_later(settings: Settings, source: Pretrained, preset: str) -> None:
-    """Bad input to a later phase must not wait for the phases before it."""
-    trial = replace(settings, preset=settings.preset or preset)
-    fill_defaults(trial, source)
-    tracking.check_trackers(trial)
-    if trial.phase == "sentence":
-        Pairs(trial, source.tokenizer, quiet)
-    else:
-        splits_of(trial, Reading.of(trial, quiet))
+@contextmanager
+def _resume_explained(settings: Settings, say: Say) -> Iterator[None]:
+    """Repeating a command that has --overwrite would remove the checkpoints, so this spells it out."""
+    try:
+        with _memory_explained():
+            yield
+    except (Interrupted, SystemExit, KeyboardInterrupt):
+        say(f"to resume, run: {settings.resume_command}")
+        raise
 
 
-def build_phase(
-    settings: Settings, backend: Backend, say: Say = quiet, later: tuple[Settings, ...] = ()
-) -> Phase:
-    """Loads the model and the data, and fills in every setting that was left open."""
-    source = open_model(settings, backend.on_gpu)
-    fill_defaults(settings, source)
-    described = f"{source.name}, preset: {settings.preset}" if source else settings.model
-    say(f"phase: {settings.phase}, model: {described}")
-    say(f"{backend.describe()}, optimizer: {settings.optimizer}")
-    for each in later:
-        assert source is not None
-        _check_later(each, source, settings.preset)
-    phase: Phase = PHASES[settings.phase](settings, source, backend, say)
-    for misfit in phase.misfits:
-        say(f"warning: {misfit}")
-    say(
-        f"steps: {phase.steps:,}, batch: {settings.batch_size:,}, lr: {settings.lr:g}, output: {settings.output}"
-    )
-    return phase
+def _as_begun(request: Settings, stored: dict[str, Any], say: Say) -> Settings:
+    """Keeps what a stored run began with, where the default may have changed since."""
+    rules, output = stored.get("data_rules", 1), request.run.output
+    check_format(f"The data of {output}", rules, DATA_RULES)
+    if rules < DATA_RULES:
+        say(f"{output} was begun by an earlier release, so it reads its data as that did")
+    if not request.start.model:  # The default follows the device.
+        request = request.with_defaults(preset=stored["settings"].get("preset"))
+    return request.changed(data_rules=rules)
 
 
-def _conclusion(summary: dict[str, Any], say: Say) -> None:
+def _paths_read(settings: Settings) -> list[str]:
+    specs, paths = specs_of(type(settings)), list[object]()
+    for name, value in flat_values(settings).items():
+        if specs[name].source:
+            paths += value if isinstance(value, tuple) else [value]
+    return [path for path in paths if isinstance(path, str)]
+
+
+def _begin(
+    phase: Phase, folders: list[tuple[RunFolder, Settings]], overwrite: bool
+) -> Summary | None:
+    """Claims this phase's folder, which is the first, and later ones. A finished run has a summary."""
+    folder, _ = folders[0]
+    for each, settings in folders:
+        each.claim(settings, _paths_read(phase.settings))
+    for each, _ in reversed(folders) if overwrite else ():
+        each.clear()
+    folder.begin(phase.settings, phase.inputs)
+    finished = folder.summary()
+    if finished and (broken := folder.broken_result()):
+        phase.say(f"warning: {broken} is missing or damaged, so the model is exported again")
+        return None
+    return finished
+
+
+def _train_and_export(loop: Loop, folder: RunFolder) -> Summary:
+    phase, settings = loop.phase, loop.phase.settings
+    summary = {"phase": settings.phase} | loop.run()
+    outcome = phase.finish()
+    summary |= outcome.summary | {"misfits": phase.misfits}
+
+    def publish() -> None:
+        with folder.publishing(summary) as staged:
+            phase.export(staged)
+            in_transformers = phase.source.family.in_transformers
+            write_card(staged / "model", settings, summary, phase.inputs, in_transformers)
+            metrics = tracking.read_metrics(folder.path)
+            write_report(staged, settings, summary, metrics, outcome.examples)
+
+    try:
+        phase.backend.ranks.on_writer(publish)
+    except OSError as error:
+        raise Interrupted(f"The model was not exported: {error}.") from None
+    return summary
+
+
+def _run(
+    request: Settings, backend: Backend, later: Sequence[Settings], say: Say
+) -> tuple[Settings, Summary]:
+    folder, ranks = RunFolder(request.run.output), backend.ranks
+    overwrite = request.run.overwrite and restarts() == 0  # A launcher's restart resumes.
+    tracking.check_trackers(request)
+    if not overwrite and (stored := ranks.on_writer(folder.stored)):
+        request = _as_begun(request, stored, say)
+    later = [each.changed(data_rules=request.data_rules) for each in later]
+    phase = build_phase(request, backend, say, later)
+    loop, settings = Loop(phase), phase.settings
+    # This comes before the folder is touched, so a run that it stops has changed nothing.
+    self_check = settings.compute.self_check
+    if self_check == "on" or (self_check == "auto" and backend.on_gpu):
+        say(f"self-check: {check_run(loop)}")
+    folders = [(folder, settings), *((RunFolder(each.run.output), each) for each in later)]
+    try:
+        if finished := ranks.on_writer(lambda: _begin(phase, folders, overwrite)):
+            say(f"{folder.path} is already finished; pass --overwrite to train it again")
+            return settings, finished
+        with _resume_explained(settings, say):
+            summary = _train_and_export(loop, folder)
+    finally:
+        for each, _ in folders:
+            each.release()
+    say(f"done: {folder.path / 'model'} and {folder.path / 'report.html'}")
+    return settings, summary
+
+
+def _conclusion(summary: Summary, say: Say) -> None:
     if summary.get("test_texts_in_train") and "a held-out text" not in summary["left_out"]:
         say(f"warning: {summary['test_texts_in_train']:,} test texts are also in the training data")
     for misfit in summary.get("misfits", ()):
@@ -93,107 +179,29 @@ def _conclusion(summary: dict[str, Any], say: Say) -> None:
             say(f"{split} accuracy: {scores['accuracy']:.4f}, macro-F1: {scores['macro_f1']:.4f}")
 
 
-def _carry_on(
-    settings: Settings, later: tuple[Settings, ...], stored: dict[str, Any], say: Say
-) -> None:
-    """Keeps what a stored run began with, where the default may have changed since."""
-    if not settings.model:  # The default follows the device.
-        settings.fill(preset=stored["settings"].get("preset"))
-    for each in (settings, *later):
-        each.data_rules = stored.get("data_rules", 1)
-    check_format(f"The data of {settings.output}", settings.data_rules, DATA_RULES)
-    if settings.data_rules < DATA_RULES:
-        say(f"{settings.output} was begun by an earlier release, so it reads its data as that did")
+def _following(request: Settings, first_model: str | None, done: list[Settings]) -> Settings:
+    """A later phase starts from the model of the one before it, unless its table names another."""
+    # The first phase has cleared every folder.
+    request = request.changed(overwrite=False, data_rules=done[0].data_rules)
+    if request.start.model != first_model:
+        return request
+    model = str(Path(done[-1].run.output, "model"))
+    request = request.changed(model=model, from_scratch=False, revision=None)
+    return request.with_defaults(preset=done[0].start.preset)
 
 
-@contextmanager
-def _resume_explained(settings: Settings, say: Say) -> Iterator[None]:
-    """Repeating a command that has --overwrite would remove the checkpoints, so this spells it out."""
-    try:
+def train(requests: list[Settings], say: Say = tracking.say) -> Summary:
+    """Runs the phases in order, and returns the last one's summary."""
+    ranks = Ranks.join(Backend.for_command(requests[0].compute).device)
+    say = say if ranks.writes else quiet
+    done: list[Settings] = []
+    for request in requests:
+        if done:
+            request = _following(request, requests[0].start.model, done)
+        backend = replace(Backend.for_command(request.compute), ranks=ranks)
         with _memory_explained():
-            yield
-    except (Interrupted, SystemExit, KeyboardInterrupt):
-        say(f"to resume, run: {settings.resume_command}")
-        raise
-
-
-def _run(
-    settings: Settings, backend: Backend, later: tuple[Settings, ...], say: Say
-) -> dict[str, Any]:
-    folder, ranks = RunFolder(settings.output), backend.ranks
-    folders = [(folder, settings), *((RunFolder(each.output), each) for each in later)]
-    overwrite = settings.overwrite and restarts() == 0  # A launcher's restart resumes.
-    tracking.check_trackers(settings)
-    if not overwrite and (stored := ranks.on_writer(folder.stored)):
-        _carry_on(settings, later, stored, say)
-    phase = build_phase(settings, backend, say, later)
-    loop = Loop(phase)
-    # This comes before the folder is touched, so a run that it stops has changed nothing.
-    if settings.self_check == "on" or (settings.self_check == "auto" and backend.on_gpu):
-        say(f"self-check: {check_run(loop)}")
-
-    def begin() -> dict[str, Any] | None:
-        named = [getattr(settings, name) for name, spec in SPECS.items() if spec.source]
-        reads = [
-            path
-            for value in named
-            for path in (value if isinstance(value, list) else [value])
-            if isinstance(path, str)
-        ]
-        for each, its_settings in folders:
-            each.claim(its_settings, reads)
-        for each, _ in reversed(folders) if overwrite else ():
-            each.clear()
-        folder.begin(settings, phase.inputs)
-        finished = folder.summary()
-        if finished and (broken := folder.broken_result()):
-            say(f"warning: {broken} is missing or damaged, so the model is exported again")
-            return None
-        return finished
-
-    def publish() -> None:
-        with folder.publishing(summary) as staged:
-            phase.export(staged)
-            write_card(staged / "model", settings, summary, phase.inputs)
-            metrics = tracking.read_metrics(folder.path)
-            write_report(staged, settings, summary, metrics, outcome.examples)
-
-    try:
-        if finished := ranks.on_writer(begin):
-            say(f"{folder.path} is already finished; pass --overwrite to train it again")
-            return finished
-        with _resume_explained(settings, say):
-            summary = {"phase": settings.phase} | loop.run()
-            outcome = phase.finish()
-            summary |= outcome.summary | {"misfits": phase.misfits}
-            try:
-                ranks.on_writer(publish)
-            except OSError as error:
-                raise Interrupted(f"The model was not exported: {error}.") from None
-    finally:
-        for each, _ in folders:
-            each.release()
-    say(f"done: {folder.path / 'model'} and {folder.path / 'report.html'}")
-    return summary
-
-
-def train(runs: list[Settings], say: Say = tracking.say) -> dict[str, Any]:
-    """Each phase starts from the model of the one before it. Returns the last one's summary."""
-    ranks = Ranks.join(Backend.for_command(runs[0]).device)
-    say, first_model = say if ranks.writes else quiet, runs[0].model
-    for number, settings in enumerate(runs):
-        if number:
-            settings.overwrite = False  # The first phase has cleared every folder.
-            if settings.model == first_model:
-                settings.model, settings.from_scratch = (
-                    str(Path(runs[number - 1].output, "model")),
-                    False,
-                )
-                settings.revision = None
-                settings.fill(preset=runs[0].preset)
-        backend = replace(Backend.for_command(settings), ranks=ranks)
-        with _memory_explained():
-            summary = _run(settings, backend, () if number else tuple(runs[1:]), say)
+            settings, summary = _run(request, backend, [] if done else requests[1:], say)
+        done.append(settings)
         _conclusion(summary, say)
     ranks.leave()
     return summary

@@ -37,11 +37,13 @@ def train(loss: Any) -> float:
         if isinstance(part, nn.Dropout):
             part.p = 0
     things = ["film", "meal", "room", "book", "song", "game", "show", "trip"]
-    data = Dataset.from_dict({
-        "anchor": [f"the {thing} was wonderful" for thing in things],
-        "positive": [f"i loved this {thing}" for thing in things],
-        "negative": [f"the {thing} was dreadful" for thing in things],
-    })  # fmt: skip
+    data = Dataset.from_dict(
+        {
+            "anchor": [f"the {thing} was wonderful" for thing in things],
+            "positive": [f"i loved this {thing}" for thing in things],
+            "negative": [f"the {thing} was dreadful" for thing in things],
+        }
+    )
     with tempfile.TemporaryDirectory() as folder:
         arguments = SentenceTransformerTrainingArguments(
             folder, per_device_train_batch_size=4, save_strategy="no", report_to="none"

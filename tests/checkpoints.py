@@ -9,12 +9,16 @@ import tokenizers
 import torch
 import transformers as hf
 
-from engine.data.files import ASSETS
+from engine.data.files.opening import ASSETS
 
 SIZES = {
-    "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48,
-    "max_position_embeddings": 130, "initializer_range": 0.2,
-}  # fmt: skip
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "max_position_embeddings": 130,
+    "initializer_range": 0.2,
+}
 
 
 def _tokenizers():

@@ -57,13 +57,13 @@ def device(form):
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if CUDA else "recorded"])
 def graphed(request, clean_state):
     """A bf16 backend that replays graphs: CUDA's on a GPU, and otherwise recorded ones."""
+    from engine.config.topics import Compute
     from engine.runtime.backend import Backend
-    from engine.settings import Settings
 
     from .recorded_graphs import GpuShaped, recorded_graphs
 
     if request.param == "cuda":
-        yield Backend.for_command(Settings(device="cuda", precision="bf16"))
+        yield Backend.for_command(Compute(device="cuda", precision="bf16"))
     else:
         with recorded_graphs():
             yield GpuShaped(torch.device("cpu"), torch.bfloat16, graphs=True)

@@ -12,8 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine.arguments import parse
+from engine.config.arguments import parse
+from engine.data.corpus.sources import find_source
+from engine.data.files.opening import Reading
+from engine.data.rules import RULES
 from engine.errors import run_command
+from engine.phases import PHASES
 from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 from engine.training import build_phase, train
@@ -33,7 +37,7 @@ def run(flags, output):
 
 def loop_of(flags, backend=None):
     (settings,) = parse(shlex.split(flags))
-    return Loop(build_phase(settings, backend or Backend.for_command(settings)))
+    return Loop(build_phase(settings, backend or Backend.for_command(settings.compute)))
 
 
 def gradients(loop, step=0, comparable=False):
@@ -111,3 +115,18 @@ def assert_close(actual, expected, tolerance=1e-4):
     actual, expected = (torch.as_tensor(x).detach().cpu().double() for x in (actual, expected))
     assert actual.shape == expected.shape
     assert (actual - expected).norm() <= tolerance * expected.norm() + 1e-6
+
+
+def request_for(phase="word", **values):
+    """A phase's settings by their flat names, with no checks and no defaults filled in."""
+    return PHASES[phase]().changed(**values)
+
+
+def splits_of(note=print, problem="auto", **values):
+    request = request_for(**values)
+    load = RULES[request.data_rules].load_splits
+    return load(request.labelled, Reading.of(request.files, note), problem)
+
+
+def documents_of(request):
+    return list(find_source(request.corpus_request(), str).documents())

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from engine.models.bilstm import DROPOUT, EMBEDDING, LAYERS, WIDTH
+from engine.models.families.bilstm import DROPOUT, EMBEDDING, LAYERS, WIDTH
 
 from .. import layouts, ours, stock
 from ..best_stock import GROUPED, PACKED, Tuner
@@ -75,18 +75,21 @@ def _case(load: Workload, length: str, name: str) -> Case:
     phase = on_host(flags)
     checked = labelled(phase, phase.rows(0)[: ours.CHECKED])
     data = stock.Data(checked, [labelled(phase, phase.rows(step)) for step in range(steps)])
-    make = partial(StockLSTM, phase.model.state_dict())
+    make = partial(StockLSTM, phase.model.encoder.state_dict() | phase.model.head.state_dict())
     tuner = Tuner(load, make, data)
     contenders: dict[str, Build] = {
-        ENGINE: partial(ours.trainer, flags, steps, StockLSTM.watched),
+        ENGINE: partial(ours.trainer, flags, steps, f"encoder.{StockLSTM.watched}"),
         PACKED: partial(stock.trainer, partial(make, packed=True), data),
         GROUPED: tuner.build(tuner.grouped()),
         PADDED: tuner.build({}),
         "the article's recipe": tuner.build(
-            {"layout": partial(layouts.pad, width=phase.settings.max_length), "tuned": False}
+            {
+                "layout": partial(layouts.pad, width=phase.settings.training.max_length),
+                "tuned": False,
+            }
         ),
     }
-    flops = 6 * sum(weight.numel() for weight in phase.model.lstm.parameters())
+    flops = 6 * sum(weight.numel() for weight in phase.model.encoder.lstm.parameters())
     return Case(name, "tokens", contenders, flops, 1e-2)
 
 

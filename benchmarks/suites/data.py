@@ -9,18 +9,16 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from engine.arguments import parse
-from engine.data.codes import ID
-from engine.data.files import Reading
-from engine.data.lexicon import load_lexicon
-from engine.data.prepare import write_store
-from engine.data.sentences import Recipe, sentence_splitter
-from engine.data.sources import Source, find_source
+from engine.data.corpus.codes import ID
+from engine.data.corpus.lexicon import load_lexicon
+from engine.data.corpus.prepare import write_store
+from engine.data.corpus.sentences import Recipe, sentence_splitter
+from engine.data.corpus.sources import Source
 from engine.data.tokenizer import Tokenizer
 from engine.runtime.backend import Backend
-from engine.training import quiet
 
 from ..measure import ENGINE, Build, Case, Runner
+from ..tasks import documents_of
 from ..workload import Plan, Workload, on_host
 
 
@@ -48,12 +46,12 @@ def _stock(documents: list[str], model: Path, _: Backend) -> Runner:
     return Runner(work, len(ids), [ids[:1000]], warm=True)
 
 
-def _distinct_documents(flags: list[str]) -> list[str]:
+def _distinct_documents(data: Path | None) -> list[str]:
     """Up to 4 million characters with no sentence twice. Repeats would favour the engine's cache."""
-    (settings,), split = parse(["--phase=word", *flags]), sentence_splitter()
+    split = sentence_splitter()
     seen: set[str] = set()
     documents, size = [], 0
-    for document in find_source(settings, Reading.of(settings, quiet)).documents():
+    for document in documents_of(data):
         new = [sentence for sentence in dict.fromkeys(split(document)) if sentence not in seen]
         seen.update(new)
         documents.append(" ".join(new))
@@ -63,7 +61,7 @@ def _distinct_documents(flags: list[str]) -> list[str]:
 
 
 def _preparation(load: Workload, name: str) -> Case:
-    documents = _distinct_documents(next(iter(load.texts.values())))
+    documents = _distinct_documents(load.options.data)
     contenders: dict[str, Build] = {
         ENGINE: partial(_prepare, documents, load.folder),
         "Punkt and a fast tokenizer, no words marked": partial(

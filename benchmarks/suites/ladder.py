@@ -85,7 +85,7 @@ def _whole_last_layer(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return whole
 
 
-def _dense_lookup(self: layers.Table, ids: Tensor) -> Tensor:
+def _dense_lookup(self: layers.Embedding, ids: Tensor) -> Tensor:
     return F.embedding(ids, self.weight, self.pad)
 
 
@@ -105,14 +105,14 @@ def _changes(
             (encoder.Encoder, "forward", _whole_last_layer(encoder.Encoder.forward))
         ],
         _FLAT_ADAMW: [],
-        "gradients for used embeddings only": [(layers.Table, "forward", _dense_lookup)],
+        "gradients for used embeddings only": [(layers.Embedding, "forward", _dense_lookup)],
         _COPIES: [],
         "fused generator loss": [(heads, "mlm_loss_and_sample", plain.mlm_loss_and_sample)],
         "fused detection loss": [(heads, "rtd_loss", plain.rtd_loss)],
         "variable-length attention": [(encoder, "varlen_attention", attention)],
         "fused dropout and LayerNorm": [
             (encoder, "dropout_add_layer_norm", plain.dropout_add_layer_norm),
-            (encoder, "dropped", _random_dropout),
+            (encoder, "dropout", _random_dropout),
         ],
         "fused bias and GELU": [(part, "bias_gelu", plain.bias_gelu) for part in (encoder, heads)],
         _GRAPHS: [],
@@ -131,7 +131,7 @@ def _engine(steps: WordSteps, packing: dict[str, Any], made: int, backend: Backe
     if _FLAT_ADAMW in undone:
         update: Callable[[], object] = partial(stock.update, stock.adamw(phase.model))
     else:
-        update = partial(Loop(phase).optimizer.step, phase.settings.lr, 1)
+        update = partial(Loop(phase).optimizer.step, phase.settings.training.lr, 1)
     evidence, loss = ours.evidence(phase, WATCHED), phase.loss
     if _COPIES in undone:
         phase.loss = stock.autocast(backend)(loss)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer, pipeline
 
-from engine.inference import Model
-from engine.models.classifiers import Labeller
-from engine.phases.classify import CLOSE_CALL
+from engine.inference.model import Model
+from engine.models.pretrained import Pretrained
 from engine.runtime.backend import Backend
+from engine.tasks.single_label import CLOSE_CALL
 
 from .. import ours
 from ..measure import ENGINE, Build, Case, Runner
@@ -27,7 +27,7 @@ _SURE, _UNSURE = 3.0, 0.01  # With the second, every text is a close call: the e
 
 def _engine(folder: Path, texts: list[str], backend: Backend) -> Runner:
     exact = Model.open(str(folder), str(backend.device), "fp32").scores(texts[: ours.CHECKED])
-    model = Model(str(folder), Labeller.open(str(folder)), backend)
+    model = Model(Pretrained.open(str(folder)), backend)
 
     def scored_twice() -> str:
         gaps = np.abs(np.diff(np.log(model.scores(texts))))
@@ -80,10 +80,10 @@ def _spread_logits(phase: Any, texts: list[str], deviation: float) -> None:
 
     The engine scores a close call again in fp32, so its speed depends on how sure the model is.
     """
-    packed = phase.labeller.tokenizer.encode(texts, None, 512).packed(phase.backend.round_tokens)
+    packed = phase.source.tokenizer.encode(texts, None, 512).packed(phase.backend.round_tokens)
     gaps, out = (
         phase.model(phase.backend.put(packed), torch.float32).diff(),
-        phase.model.head["out"],
+        phase.model.output_layer,
     )
     out.bias[1] -= gaps.mean()
     for weight in out.parameters():
@@ -103,7 +103,7 @@ def _case(
         "pipeline in bf16": partial(_pipeline, folder, texts, True),
         "length-sorted bf16 loop": partial(_sorted_loop, folder, texts),
     }
-    lengths = phase.labeller.tokenizer.encode(texts, None, 512).lengths
+    lengths = phase.source.tokenizer.encode(texts, None, 512).lengths
     flops = forward_flops(phase.model.encoder.shape, lengths, count) / count
     return Case(name, "texts", contenders, flops, 1e-2)
 

@@ -33,7 +33,7 @@ def _engine(flags: list[str], backend: Backend) -> Runner:
 
     first = phase.pairs.sentences(np.arange(ours.CHECKED)).packed(backend.round_tokens)
     with torch.no_grad():
-        evidence = phase.model.embed(backend.put(first), torch.float32)
+        evidence = phase.model.pooled(backend.put(first), torch.float32)
     return Runner(work, len(phase.pairs.corpus), [evidence])
 
 

@@ -7,7 +7,7 @@ import platform
 import torch
 import torch.nn.functional as F
 
-from ..mining import forms, search
+from ..mining import operations, search
 from .compare import Skipped, relative_error
 
 TOLERANCE = 1e-3
@@ -15,17 +15,20 @@ _QUERIES = 48
 
 
 def extension_error(device: torch.device) -> float:
-    if not forms.LIBRARY.is_file() or (
-        device.type == "cuda" and type(forms.choose_form(device)[0]) is forms.TorchForm
+    if not operations.LIBRARY.is_file() or (
+        device.type == "cuda"
+        and type(operations.choose_operations(device)[0]) is operations.TorchOperations
     ):
-        raise Skipped("the PyTorch form is in use")
+        raise Skipped("the PyTorch implementation is in use")
     vectors = torch.randn(_QUERIES, 100, device=device)
     found = torch.rand(_QUERIES, 64).argsort().to(device) - 1
     banks = vectors.new_empty(2, *vectors.shape, dtype=torch.float16)
     drawn = found.new_empty(2, _QUERIES, 7, dtype=torch.int32)
-    for form, bank, out in zip((forms.Extension(), forms.TorchForm()), banks, drawn, strict=True):
-        form.write_bank(vectors, bank, True)
-        form.draw(found, found[:, 3], 50, 12345, 10, out)
+    for chosen, bank, out in zip(
+        (operations.Extension(), operations.TorchOperations()), banks, drawn, strict=True
+    ):
+        chosen.write_bank(vectors, bank, True)
+        chosen.draw(found, found[:, 3], 50, 12345, 10, out)
     return relative_error([banks[0]], [banks[1]]) + int((drawn[0] != drawn[1]).sum())
 
 

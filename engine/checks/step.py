@@ -1,7 +1,7 @@
 """Checks a run's fast path against the plain one before it trains. No weight changes.
 
 The fast path is Triton, bf16 and CUDA graphs, as far as the run uses them. The plain one is the
-PyTorch form of every op, launched eagerly in fp32.
+PyTorch implementation of every op, launched eagerly in fp32.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from sentiwsp_kernels import form_for
 
 from ..errors import UserError, first_line, ran_out_of_memory
 from ..mining.search import has_faiss
+from ..phases.sentence import SentencePhase
+from ..phases.word import WordPhase
 from ..runtime.backend import Backend
 from ..runtime.graphs import shapes
 from ..runtime.loop import Loop
@@ -36,7 +38,7 @@ Part = tuple[str, str]
 
 _SAME = 1e-2  # Between two computations in fp32, or two launches of the same kernels.
 # bf16 usually moves a gradient by a few percent, so past this the limit is three times what it
-# costs the PyTorch forms. In an unlucky batch of the sentence phase, that is tens of percent for a
+# costs the PyTorch implementations. In an unlucky batch of the sentence phase, that is tens of percent for a
 # pre-trained BERT. Such a batch could hide a fault, so others are tried.
 _USUAL_IN_BF16, _UNLUCKY, _TRIES = 5e-2, 0.3, 4
 _NEVER = 0.75  # A missing gradient has an error of 1, and a negated one of 2.
@@ -161,7 +163,7 @@ def _require(part: Part, what: str, error: float, allowed: float) -> None:
 
 def _check_the_rest(loop: Loop) -> None:
     """What comparing gradients leaves out: the update, the sampler and the search."""
-    backend, settings, kind = loop.phase.backend, loop.phase.settings, type(loop.optimizer)
+    backend, kind = loop.phase.backend, type(loop.optimizer)
     triton = form_for(backend.device) == "triton"
     updates = []
     if triton or kind is ApexAdamW:
@@ -171,12 +173,13 @@ def _check_the_rest(loop: Loop) -> None:
     for part, each in updates:
         with _blaming(part):
             _require(part, "the update", ops.update_error(each, kind), _SAME)
-    if triton and settings.phase == "word":
+    if triton and isinstance(loop.phase, WordPhase):
         with _blaming(KERNELS):
             _require(
                 KERNELS, "the sampler", ops.sampler_error(backend), op_tolerance(backend.dtype)
             )
-    mines = settings.phase == "sentence" and settings.steps and settings.search != "torch"
+    phase = loop.phase
+    mines = isinstance(phase, SentencePhase) and phase.windows and phase.settings.search != "torch"
     if mines and has_faiss(backend.device):
         with _blaming(FAISS):
             error = mining.search_error("faiss", None, backend.device)

@@ -16,12 +16,12 @@ class Purpose(IntEnum):  # A stored run depends on these numbers.
     SPLIT = 6
 
 
-def generator(seed: int, step: int, purpose: Purpose) -> np.random.Generator:
+def random_stream(seed: int, step: int, purpose: Purpose) -> np.random.Generator:
     return np.random.default_rng([int(purpose), step, seed])
 
 
 def dropout_keys(seed: int, step: int, count: int) -> np.ndarray:
-    return generator(seed, step, Purpose.DROPOUT).integers(-(2**31), 2**31, count, np.int32)
+    return random_stream(seed, step, Purpose.DROPOUT).integers(-(2**31), 2**31, count, np.int32)
 
 
 def permuted(places: np.ndarray, size: int, draws: np.random.Generator) -> np.ndarray:
@@ -61,7 +61,9 @@ class Order:
             ahead = max(count, min(self._BLOCK, self._size))
             passes, places = np.divmod(np.arange(start, start + ahead), self._size)
             parts = [
-                permuted(places[passes == n], self._size, generator(self._seed, n, Purpose.ORDER))
+                permuted(
+                    places[passes == n], self._size, random_stream(self._seed, n, Purpose.ORDER)
+                )
                 for n in range(passes[0], passes[-1] + 1)
             ]
             self._start, self._rows = start, np.concatenate(parts)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..atomic import write_text
 from ..errors import UserError, run_command
-from .draws import Purpose, generator
-from .files import ASSETS
+from .draws import Purpose, random_stream
+from .files.opening import ASSETS
 
 # Running text abbreviates these, but a dictionary's examples rarely or never do.
 _ABBREVIATIONS = """
@@ -48,7 +48,7 @@ def punkt(folder: Path) -> None:
     )
     trainer = PunktTrainer()
     trainer.get_params().abbrev_types.update(_ABBREVIATIONS)
-    trainer.train(" ".join(t[0].upper() + t[1:] + "." * t[-1].isalnum() for t in texts))
+    trainer.train(" ".join(t[0].upper() + t[1:] + ("." if t[-1].isalnum() else "") for t in texts))
     learned = trainer.get_params()
     contexts = defaultdict(list)
     for word, context in sorted(learned.ortho_context.items()):
@@ -67,7 +67,7 @@ def mr(folder: Path) -> None:
     from nltk.corpus import sentence_polarity
 
     splits: dict[str, list[str]] = {"train": [], "valid": [], "test": []}
-    draws = generator(0, 0, Purpose.SPLIT)
+    draws = random_stream(0, 0, Purpose.SPLIT)
     for label in ("negative", "positive"):
         texts = sentence_polarity.raw(f"rt-polarity.{label[:3]}").strip().split("\n")
         for place, index in enumerate(draws.permutation(len(texts))):

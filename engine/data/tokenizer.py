@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tokenizers
 
+from ..batching import batched_by_size
+from ..checksums import sha256_of
 from ..errors import UserError, first_line
-from .files import ASSETS
+from .files.opening import ASSETS
 from .ragged import Ragged
 
 FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -169,7 +169,7 @@ class Tokenizer:
     def digest(self) -> str:
         parts = json.loads(self.definition)
         deciding = [parts[key] for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
-        return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()
+        return sha256_of([json.dumps(deciding, sort_keys=True).encode()])
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Tokens as text. One that starts a word starts with a space."""
@@ -197,12 +197,12 @@ class Tokenizer:
         """`[CLS] text [SEP]`, or `[CLS] aspect [SEP] text [SEP]`. Only the text is ever cut."""
         needed = max_length + _SPARE_TOKENS
         size = _CHARACTERS_A_TOKEN * needed
-        groups = np.cumsum([min(len(text), size) + 64 for text in texts]) // _BATCH
-        edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(texts)]
         parts, cut = [], 0
-        for start, end in pairwise(edges):
-            terms = None if aspects is None else aspects[start:end]
-            encodings = self._encode_starts(texts[start:end], terms, size, needed)
+        for rows in batched_by_size(
+            range(len(texts)), lambda n: min(len(texts[n]), size) + 64, _BATCH
+        ):
+            terms = None if aspects is None else [aspects[n] for n in rows]
+            encodings = self._encode_starts([texts[n] for n in rows], terms, size, needed)
             columns = {"ids": [encoding.ids for encoding in encodings]}
             if terms is not None:
                 columns["types"] = [encoding.type_ids for encoding in encodings]

@@ -1,6 +1,6 @@
 """How the first release read data. A run that it started resumes with the data that it began with.
 
-`run.json` says which rules a run reads by. No new run uses these, and they must not change: the
+`rules.py` chooses these for such a run. No new run uses them, and they must not change: the
 digests in `tests/stored/data-v1.json` come from that release.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -17,22 +17,20 @@ from typing import Any
 
 import tokenizers
 
+from ..config.topics import LabelledData
 from ..errors import UserError
-from ..settings import Settings
-from . import hub
-from .cells import as_text
-from .codes import Codes
-from .files import SUFFIXES, Reading, is_hidden, lines, suffix
-from .formats import arrow, delimited, excel, json_files, semeval
-from .headers import USUAL, filled, unique_names
-from .labelled import Example
-from .lexicon import BUNDLED
-from .sentences import LONG_RUN, LONGEST_RUN, Recipe, SentenceCoder
-from .splits import Splits, data_name, set_aside
-from .tables import Table, from_lines, from_records
-from .tasks import HUB_TASKS, hub_splits, task_files
+from .corpus.codes import Codes
+from .corpus.lexicon import BUNDLED
+from .corpus.sentences import LONG_RUN, LONGEST_RUN, Recipe, SentenceCoder
+from .files import arrow, delimited, excel, hub, json_files, semeval
+from .files.cells import as_text
+from .files.headers import USUAL, filled, unique_names
+from .files.opening import SUFFIXES, Reading, is_hidden, lines, suffix
+from .files.tables import Table, from_lines, from_records
+from .labelled.examples import Example
+from .labelled.paper_tasks import HUB_TASKS, hub_splits, task_files
+from .labelled.splits import Splits, data_name, set_aside
 
-LSTM_LENGTH = 48
 _NO_LABEL = re.compile(r"|NaN|nan|#N/A|#[A-Z/0]+[!?]")
 
 
@@ -215,8 +213,8 @@ def _same_text(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def load_splits(settings: Settings, reading: Reading) -> Splits:
-    name, task = data_name(settings), settings.task or (None if settings.train else "mr")
+def load_splits(data: LabelledData, reading: Reading, problem: str = "auto") -> Splits:
+    name, task = data_name(data), data.task or (None if data.train else "mr")
     sources: dict[str, Iterable[tuple[Table, Reading]]]
     if task in HUB_TASKS:
         sources = {
@@ -226,10 +224,10 @@ def load_splits(settings: Settings, reading: Reading) -> Splits:
     elif task:
         sources = {
             s: _labelled_tables(path, Reading())
-            for s, path in task_files(task, settings.task_folder).items()
+            for s, path in task_files(task, data.task_folder).items()
         }
     else:
-        named = {split: getattr(settings, split) for split in ("train", "valid", "test")}
+        named = {split: getattr(data, split) for split in ("train", "valid", "test")}
         sources = {s: _labelled_tables(Path(path), reading) for s, path in named.items() if path}
     left_out: Counter[str] = Counter()
     parts = {
@@ -264,7 +262,7 @@ def _fold(word: str) -> str:
     return word.casefold().replace("’", "'")
 
 
-def load_lexicon(paths: Sequence[str] | None) -> frozenset[str]:
+def load_lexicon(paths: Sequence[str] | None, note: Callable[[str], None]) -> frozenset[str]:
     words: set[str] = set()
     for path in map(Path, paths) if paths else [BUNDLED]:
         text = (line for line in map(str.strip, lines(path, Reading())) if line[:1] not in "#;")

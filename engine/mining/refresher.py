@@ -17,9 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import UserError
-from .forms import choose_form
-from .lane import Lane, StreamLane
+from .operations import choose_operations
 from .search import ExactSearch, choose_search
+from .streams import InlineStream, SideStream
 
 Encode = Callable[[np.ndarray], Tensor]
 MAX_TOP_K = 2047  # FAISS finds up to 2,048 on a GPU, and one of them may be the positive.
@@ -117,17 +117,19 @@ class Refresher:
         self._rank, self._ranks = (
             (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         )
-        self._form, self._form_name = choose_form(device)
-        self._lane = StreamLane(device, self._form) if device.type == "cuda" else Lane()
+        self._operations, self._description = choose_operations(device)
+        self._stream = (
+            SideStream(device, self._operations) if device.type == "cuda" else InlineStream()
+        )
         dtype = torch.float32 if device.type == "cpu" else torch.float16
         self._bank = torch.empty(size, width, dtype=dtype, device=device)
         self._slices: deque[Callable[[], None]] = deque()
         self._planned, self._has_bank = 0, False
 
     def describe(self) -> str:
-        when = "on a side stream" if isinstance(self._lane, StreamLane) else "between steps"
+        when = "on a side stream" if isinstance(self._stream, SideStream) else "between steps"
         when = when if self._overlap else "with training stopped"
-        return f"search: {self._search.name}, refresher: {self._form_name}, {when}"
+        return f"search: {self._search.name}, refresher: {self._description}, {when}"
 
     def _plan(self, count: int, work: Callable[[slice], None]) -> None:
         """Every rank gets the same number of slices, so their collectives fall on the same step."""
@@ -143,7 +145,7 @@ class Refresher:
                 f"The encoder gave {list(vectors.shape)} on {vectors.device}, "
                 f"not {list(target.shape)} on {target.device}."
             )
-        self._form.write_bank(vectors, target, self._normalise)
+        self._operations.write_bank(vectors, target, self._normalise)
 
     def _share(self, tensor: Tensor) -> None:
         """Each rank has filled its own rows and left the rest zero, so the sum is exact."""
@@ -162,7 +164,7 @@ class Refresher:
             self._positives[rows],
             self._drawn[rows],
         )
-        self._form.draw(found, positives, self._top_k, self._key, rows.start, drawn)
+        self._operations.draw(found, positives, self._top_k, self._key, rows.start, drawn)
         others = self._bank[torch.cat([positives[:, None], drawn], 1)]
         scores = (others.float() * queries.float()[:, None]).sum(2)
         self._sums[0] += scores[:, 0].nansum()
@@ -181,9 +183,12 @@ class Refresher:
         ]
 
     def start(
-        self, encode_corpus: Encode | None, encode_queries: Encode, positives: Sequence[int] | np.ndarray,
+        self,
+        encode_corpus: Encode | None,
+        encode_queries: Encode,
+        positives: Sequence[int] | np.ndarray,
         seed: int | Sequence[int] = 0,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Plans a refresh for one query for each of `positives`, the rows of their own texts.
 
         An encoder takes an array of row numbers and returns their vectors on the device. It must
@@ -199,8 +204,8 @@ class Refresher:
             raise UserError(f"positives must be a list of rows from 0 to {len(self._place) - 1}.")
         self._draws = np.random.default_rng(seed)
         self._key, self._own = int(self._draws.integers(2**32)), self._place[rows]
-        self._lane.follow_training()  # The encoder's weights were copied on training's stream.
-        with self._lane.working():
+        self._stream.follow_training()  # The encoder's weights were copied on training's stream.
+        with self._stream.working():
             self._positives = torch.from_numpy(self._own).to(self._device)
             self._drawn = torch.zeros(
                 len(rows), self._count, dtype=torch.int32, device=self._device
@@ -220,7 +225,7 @@ class Refresher:
     @torch.no_grad()
     def _queue(self, share: float) -> None:
         while self._slices and self._planned - len(self._slices) < share * self._planned:
-            with self._lane.working():
+            with self._stream.working():
                 self._slices.popleft()()
 
     def advance(self, share: float) -> None:
@@ -232,9 +237,9 @@ class Refresher:
         """Does what is left, and waits for it."""
         if not self._planned:
             raise UserError("Call start before finish.")
-        with self._lane.awaited():
+        with self._stream.awaited():
             if not self._overlap:
-                self._lane.follow_training()
+                self._stream.follow_training()
             self._queue(1)
         self._planned = 0
         drawn, (near, far, recall) = self._on_host[0].numpy(), self._on_host[1].tolist()
@@ -247,7 +252,7 @@ class Refresher:
         return Mined(
             self._texts[drawn],
             *similarities,
-            *self._lane.times(),
+            *self._stream.times(),
             filled,
             recall if self._approximate else None,
         )

@@ -1,1 +1,1 @@
-"""The padding-free encoder, its heads, the Bi-LSTMs, and Hugging Face folders."""
+"""Model families, the backbones and heads that they build, and Hugging Face folders."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -175,7 +174,7 @@ def read_weights(files: list[Path]) -> dict[str, Tensor]:
     return {name: value for name, value in weights.items() if isinstance(value, Tensor)}
 
 
-def read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
+def read_tokenizer(folder: Path, config: dict[str, Any], embeddings: int) -> Tokenizer:
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
         raise UserError(f"{folder} has no tokenizer. Save one there with save_pretrained.")
     # Older versions of `transformers` keep part of a tokenizer in two more files when they save it.
@@ -185,19 +184,11 @@ def read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     ours = "sentiwsp" in config and all((folder / name).is_file() for name in tokenizer_files.FILES)
     as_written = ours and (not resaved or config["model_type"].startswith("sentiwsp"))
     tokenizer = Tokenizer.read(folder) if as_written else Tokenizer.convert(folder)
-    if (tokens := tokenizer.size) > config["vocab_size"]:
+    if (tokens := tokenizer.size) > embeddings:
         raise UserError(
-            f"{folder} has a tokenizer of {tokens:,} tokens but {config['vocab_size']:,} embeddings."
+            f"{folder} has a tokenizer of {tokens:,} tokens but {embeddings:,} embeddings."
         )
     return tokenizer
-
-
-def files_digest(files: list[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
-    return digest.hexdigest()[:16]
 
 
 def write_model(

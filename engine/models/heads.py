@@ -1,40 +1,54 @@
-"""What sits on the encoder: the generator's head, the detection head and the classifier."""
+"""What sits on a backbone: the generator's head, the detection head and a classifier's head."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sentiwsp_kernels import bias_gelu, mlm_loss_and_sample, rtd_loss
 
-from .encoder import Encoder, dropped
-from .layers import Batch, Dense, as_dtype
-from .shape import Shape
+from .backbone import Backbone
+from .layers import Batch, Dense, as_dtype, dropout
+
+Activation = Callable[[Tensor], Tensor]
 
 
-class GeneratorHead(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+class VocabularyHead(nn.Module):
+    """Scores every token by the word table that it is tied to."""
+
+    def __init__(self, vocabulary: int) -> None:
         super().__init__()
-        self.dense = Dense(shape.hidden, shape.embedding)
-        self.norm = nn.LayerNorm(shape.embedding, shape.eps)
-        self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
+        self.bias = nn.Parameter(torch.zeros(vocabulary))
+
+    def transform(self, states: Tensor) -> Tensor:
+        return states
 
     def forward(
         self, states: Tensor, words: Tensor, labels: Tensor, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The summed cross-entropy over the embedding table `words`, and a sample for each row."""
-        x = self.norm(bias_gelu(self.dense.product(states), self.dense.bias).float()).to(
-            states.dtype
-        )
+        """The summed cross-entropy over the table `words`, and a sample for each row."""
+        x = self.transform(states).to(states.dtype)
         words = as_dtype(words, x.dtype)
         return mlm_loss_and_sample(x, words, self.bias, labels, reduction="sum", uniform=uniform)
 
 
+class GeneratorHead(VocabularyHead):
+    """BERT's masked-language head."""
+
+    def __init__(self, hidden: int, embedding: int, vocabulary: int, eps: float) -> None:
+        super().__init__(vocabulary)
+        self.dense, self.norm = Dense(hidden, embedding), nn.LayerNorm(embedding, eps)
+
+    def transform(self, states: Tensor) -> Tensor:
+        return self.norm(bias_gelu(self.dense.product(states), self.dense.bias).float())
+
+
 class DetectionHead(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.dense, self.out = Dense(shape.hidden, shape.hidden), Dense(shape.hidden, 1)
+        self.dense, self.out = Dense(width, width), Dense(width, 1)
 
     def forward(self, states: Tensor, replaced: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """The summed loss over `real` tokens, and the logits."""
@@ -44,20 +58,39 @@ class DetectionHead(nn.Module):
         )
 
 
-class Classifier(nn.Module):
-    """The encoder with the head that `transformers` gives its family."""
+class ClassifierHead(nn.Module):
+    """Two layers on a pooled vector, with `dropout` before the first and between the two."""
 
-    def __init__(self, encoder: Encoder, classes: int) -> None:
+    def __init__(
+        self,
+        dense: Dense,
+        activation: Activation,
+        outputs: int,
+        dropout: tuple[float, float] = (0, 0),
+    ) -> None:
         super().__init__()
-        width = encoder.shape.hidden
-        self.encoder = encoder
-        self.head = nn.ModuleDict({"dense": Dense(width, width), "out": Dense(width, classes)})
+        self.dense, self.activation, self.dropout = dense, activation, dropout
+        self.out = Dense(len(dense.weight), outputs)
+
+    def forward(self, pooled: Tensor, keys: Tensor | None) -> Tensor:
+        before, between = self.dropout
+        x = self.activation(self.dense(dropout(pooled, before, keys, site=1)))
+        return self.out(dropout(x, between, keys, site=2))
+
+
+class Classifier(nn.Module):
+    """A batch to fp32 logits [sequences, outputs]."""
+
+    def __init__(self, encoder: Backbone, head: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, head
+        self.loaded_dense = False  # Whether the checkpoint had the head's first layer.
+
+    @property
+    def output_layer(self) -> nn.Module:
+        """It has a row of its `weight` and an entry of its `bias` for each output."""
+        return self.head.get_submodule("out")
 
     def forward(self, batch: Batch, dtype: torch.dtype) -> Tensor:
-        shape = self.encoder.shape
         keys = batch["keys"][batch["first"]] if "keys" in batch else None
-        x = self.encoder.embed(batch, dtype).float()
-        if shape.family != "bert":
-            x = dropped(x, shape.classifier_dropout, keys, 1)
-        x = (F.gelu if shape.family == "electra" else torch.tanh)(self.head["dense"](x))
-        return self.head["out"](dropped(x, shape.classifier_dropout, keys, 2))
+        return self.head(self.encoder.pooled(batch, dtype).float(), keys)

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint: our modules are filled from it, and exported in its form."""
+"""A checkpoint: our modules are filled from it, and exported as it was stored."""
 
 from __future__ import annotations
 
@@ -6,140 +6,152 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
-from ..data import version1
+from ..checksums import blocks_of, sha256_of
+from ..config.presets import PRESETS
+from ..config.settings import ModelFacts
+from ..config.topics import LSTMS, Start
+from ..data.rules import Rules
 from ..data.tokenizer import Tokenizer
-from ..errors import UserError
 from ..tensor_files import write_tensors
 from . import folders
-from .encoder import Encoder
+from .backbone import Backbone
+from .config import Config
+from .families import bilstm, electra, family_of
+from .family import Family, Parts
+from .heads import DetectionHead
 from .layers import initialise
-from .names import ARCHITECTURE, IN_BASE_MODEL, REDUNDANT, TIED, plain_name, their_names
 from .pooling import Pooling
-from .shape import Shape, electra_config
+from .weights import Weights, stored_weights
+
+
+def detection_names(ours: str) -> list[str]:
+    module, _, leaf = ours.rpartition(".")
+    return [f"{electra.DETECTION_NAMES[module]}.{leaf}"]
 
 
 @dataclass
 class Pretrained:
-    """With no `files`, a model from scratch."""
-
-    name: str
-    config: dict[str, Any]
+    family: Family
     tokenizer: Tokenizer
-    files: list[Path] = field(default_factory=list)
-    weights: dict[str, Tensor] = field(default_factory=dict)  # Those that no module has taken.
-    pooling: Pooling = field(default_factory=Pooling)
+    weights: Weights
+    files: list[Path] = field(default_factory=list)  # A model from scratch has none.
+    pooling: Pooling = field(default_factory=Pooling)  # How its folder says to embed a text.
 
     @classmethod
     def open(
-        cls, name: str, revision: str | None = None, tokenizer: Tokenizer | None = None
+        cls,
+        name: str,
+        revision: str | None = None,
+        dropout: float | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> Pretrained:
-        config = folders.read_config(name, revision)
-        family = Shape.of(name, config).family  # Refuses a model before its weights are downloaded.
+        config = Config(name, folders.read_config(name, revision), dropout)
+        family = family_of(config)  # This refuses a model before its weights are downloaded.
         files = folders.weight_files(name, config, revision)
-        weights = {plain_name(family, k): v for k, v in folders.read_weights(files).items()}
-        if config.get("tie_word_embeddings", True):
-            # A checkpoint may store a tied weight under either of its names.
-            copies = {TIED[key]: value for key, value in weights.items() if key in TIED}
-            weights = copies | {k: v for k, v in weights.items() if not REDUNDANT.search(k)}
-        folder = files[0].parent
-        tokenizer = tokenizer or folders.read_tokenizer(folder, config)
-        return cls(name, config, tokenizer, files, weights, folders.read_pooling(name, revision))
+        weights = Weights(name, family.tidy(folders.read_weights(files)))
+        tokenizer = tokenizer or folders.read_tokenizer(files[0].parent, config, family.vocabulary)
+        return cls(family, tokenizer, weights, files, folders.read_pooling(name, revision))
 
     @classmethod
-    def scratch(cls, tokenizer: Tokenizer, embedding: int, layers: int, width: int) -> Pretrained:
-        config = electra_config(tokenizer.size, embedding, layers, width)
-        return cls(
-            f"ELECTRA {layers} x {width} from scratch",
-            config | {"pad_token_id": tokenizer.special("pad")},
-            tokenizer,
-        )
+    def new(
+        cls, name: str, config: dict[str, Any], tokenizer: Tokenizer, dropout: float | None
+    ) -> Pretrained:
+        weights = Weights(name, {}, from_scratch=True)
+        return cls(family_of(Config(name, config, dropout)), tokenizer, weights)
+
+    @classmethod
+    def new_electra(
+        cls,
+        tokenizer: Tokenizer,
+        embedding: int,
+        size: tuple[int, int],
+        dropout: float | None,
+        **changes: int,
+    ) -> Pretrained:
+        """`size` is its layers and its width."""
+        config = electra.new_config(tokenizer.size, tokenizer.special("pad"), embedding, *size)
+        name = f"ELECTRA {size[0]} x {size[1]} from scratch"
+        return cls.new(name, config | changes, tokenizer, dropout)
+
+    @classmethod
+    def starting(cls, start: Start, dropout: float | None) -> Pretrained:
+        """The model that a run starts from."""
+        if start.model in LSTMS:
+            tokenizer = Tokenizer.bundled()
+            config = bilstm.new_config(tokenizer.size, attention=start.model == "bilstm-attention")
+            return cls.new(start.model, config, tokenizer, dropout)
+        if start.from_scratch:
+            preset = PRESETS[start.preset]
+            return cls.new_electra(Tokenizer.bundled(), preset.embedding, preset.shape, dropout)
+        return cls.open(start.model, start.revision, dropout)
 
     @property
-    def shape(self) -> Shape:
-        return Shape.of(self.name, self.config)
+    def config(self) -> Config:
+        return self.family.config
 
-    def digest(self, data_rules: int) -> str:
-        files = version1.weight_files(self.files) if data_rules == 1 else self.files
-        return folders.files_digest(files) + self.tokenizer.digest()[:16]
+    @property
+    def name(self) -> str:
+        return self.config.name
 
-    def has(self, part: str, weight: str = "dense.weight") -> bool:
-        return their_names(self.shape.family, part, weight)[0] in self.weights
+    def facts(self) -> ModelFacts:
+        family = self.family
+        return ModelFacts(
+            self.name,
+            family.width,
+            family.layers,
+            family.max_length,
+            family.usual_length,
+            family.pretrains,
+            family.defaults,
+        )
 
-    def load(self, module: nn.Module, part: str, only: str = "") -> None:
-        """Fills the weights whose names start with `only`. None may be missing."""
-        family = self.shape.family
-        for ours, weight in module.named_parameters():
-            names = their_names(family, part, ours) if ours.startswith(only) else []
-            for name, piece in zip(names, weight.detach().chunk(len(names) or 1), strict=False):
-                stored = self.weights.pop(name, None)
-                if stored is None or stored.shape != piece.shape:
-                    found = "none" if stored is None else f"one of shape {list(stored.shape)}"
-                    raise UserError(
-                        f"{self.name} should have a weight {name} of shape {list(piece.shape)}, but has {found}."
-                    )
-                piece.copy_(stored)
+    def identity(self, rules: Rules) -> tuple[str, str]:
+        """Its name, and a digest of its weights and its tokenizer."""
+        if not self.files and self.name in LSTMS:
+            return self.name, self.name
+        blocks = (block for path in rules.digested_files(self.files) for block in blocks_of(path))
+        return self.name, sha256_of(blocks)[:16] + self.tokenizer.digest()[:16]
 
-    def encoder(self, seed: int = 0, dropout: float | None = None, site: int = 0) -> Encoder:
-        encoder = Encoder(Shape.of(self.name, self.config, dropout), site)
-        if self.files:
-            self.load(encoder, "encoder")
-        else:
-            initialise(encoder, seed)
-        return encoder
+    def encoder(self, seed: int = 0) -> Backbone:
+        return self.family.encoder(self.weights, seed)
 
-    def head(self, head: nn.Module, part: str, seed: int) -> bool:
-        """Fills `head` from the checkpoint if that has one, and says whether it had."""
-        if found := self.has(part):
-            self.load(head, part)
+    def detection_head(self, seed: int) -> tuple[DetectionHead, bool]:
+        """The head, and whether the checkpoint had one."""
+        head = DetectionHead(self.family.width)
+        if found := detection_names("dense.weight")[0] in self.weights:
+            self.weights.fill(head, detection_names)
         else:
             initialise(head, seed)
-        return found
+        return head, found
 
     def export(
         self,
         folder: Path,
-        parts: dict[str, nn.Module],
+        parts: Parts,
+        *,
+        detection: DetectionHead | None = None,
         max_length: int | None = None,
         pooling: Pooling | None = None,
-        **config: Any,
+        config: dict[str, Any] | None = None,
     ) -> None:
-        """Writes `parts`, by their names in `their_names`, with the weights that we did not train.
+        """Writes `parts`. A bare encoder keeps the heads that came with it, though they did not train.
 
         `pooling` is what the model was trained with, if that is not what it came with.
         """
-        family, config = self.shape.family, self.config | config
-        kinds = {"generator": "ForMaskedLM", "classifier": "ForSequenceClassification"}
-        if family == "electra":
-            kinds["detection"] = "ForPreTraining"
-        kind = next((kinds[part] for part in parts if part in kinds), None)
-        weights = {} if kind in ("ForMaskedLM", "ForSequenceClassification") else dict(self.weights)
-        for part, module in parts.items():
-            for ours, weight in module.named_parameters():
-                names = their_names(family, part, ours)
-                weights |= zip(
-                    names, weight.detach().to("cpu", torch.float32).chunk(len(names)), strict=True
-                )
+        family, config = self.family, dict(config or self.config)
+        untouched = dict(self.weights) if list(parts) == ["encoder"] else {}
+        if detection is not None:
+            untouched |= stored_weights(detection, detection_names)
         folder.mkdir(exist_ok=True)
-        beside = [
-            name for name in weights if family != "electra" and name.startswith("discriminator_")
-        ]
-        if beside:
-            write_tensors(
-                folder / folders.DETECTION_HEAD, {name: weights.pop(name) for name in beside}, {}
-            )
-        if all(IN_BASE_MODEL.match(name) for name in weights):
-            kind = "Model"
-        else:
-            weights = {
-                f"{family}.{n}" if IN_BASE_MODEL.match(n) else n: w for n, w in weights.items()
-            }
-        if kind:
-            config["architectures"] = [ARCHITECTURE[family] + kind]
-        max_length = max_length or self.shape.max_length
+        beside = [name for name in untouched if name.startswith("discriminator_")]
+        if beside and not family.stores_detection_head:
+            head = {name: untouched.pop(name) for name in beside}
+            write_tensors(folder / folders.DETECTION_HEAD, head, {})
+        weights, architecture = family.stored(parts, untouched)
+        if architecture:
+            config["architectures"] = [architecture]
+        max_length = max_length or family.usual_length or family.max_length
         folders.write_model(folder, config, weights, self.tokenizer, max_length)
-        if "generator" not in parts:
+        if family.in_transformers and "generator" not in parts:
             kept = Pooling() if self.pooling.unknown else self.pooling
-            (pooling or kept).write(folder, self.shape.hidden, max_length)
+            (pooling or kept).write(folder, family.width, max_length)

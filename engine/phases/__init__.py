@@ -1,1 +1,13 @@
-"""Each phase is a model, its batches and its loss."""
+"""A phase owns an objective. `NAME.py` trains it, and `NAME_settings.py` registers it without torch."""
+
+from ..config.settings import Settings
+from .finetune_settings import FinetuneSettings
+from .sentence_settings import SentenceSettings
+from .word_settings import WordSettings
+
+# `--phase all` runs them in this order.
+PHASES: dict[str, type[Settings]] = {
+    "word": WordSettings,
+    "sentence": SentenceSettings,
+    "finetune": FinetuneSettings,
+}

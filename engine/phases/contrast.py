@@ -7,14 +7,14 @@ from torch import Tensor
 
 from sentiwsp_kernels import info_nce
 
-from ..settings import Settings
+from .sentence_settings import SentenceSettings
 
 _WARMUP_TEMPERATURE = 0.05
 
 
-def contrastive_loss(embeddings: Tensor, ids: Tensor, settings: Settings) -> Tensor:
+def contrastive_loss(embeddings: Tensor, ids: Tensor, settings: SentenceSettings) -> Tensor:
     """`ids` names the sentence behind each positive and each negative."""
-    s, size = settings, settings.batch_size
+    s, size = settings, settings.training.batch_size
     queries, positives = embeddings[:size], embeddings[size : 2 * size]
     if len(ids) == size:  # Eq. 4, which is always over cosines.
         temperature = s.temperature if s.similarity == "cosine" else _WARMUP_TEMPERATURE
@@ -22,9 +22,14 @@ def contrastive_loss(embeddings: Tensor, ids: Tensor, settings: Settings) -> Ten
     negatives = embeddings[2 * size :].unflatten(0, (size, -1))
     if s.loss == "nll":
         return info_nce(
-            queries, positives, negatives, temperature=s.temperature, similarity=s.similarity,
-            positive_ids=ids[:size], negative_ids=ids[size:].view(size, -1),
-        )  # fmt: skip
+            queries,
+            positives,
+            negatives,
+            temperature=s.temperature,
+            similarity=s.similarity,
+            positive_ids=ids[:size],
+            negative_ids=ids[size:].view(size, -1),
+        )
     if s.similarity == "cosine":
         queries, positives, negatives = (
             F.normalize(x, dim=-1) for x in (queries, positives, negatives)

@@ -2,148 +2,124 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..config.settings import Say
 from ..data.draws import Order, dropout_keys
-from ..data.files import Reading
 from ..data.fit import vocabulary_misfit
-from ..data.labelled import Example
+from ..data.labelled.examples import Example
+from ..data.labelled.splits import Splits
 from ..data.ragged import IGNORED, padded
-from ..data.sources import splits_of
-from ..data.tokenizer import Encoded, Tokenizer
-from ..models.bilstm import BiLSTM
-from ..models.classifiers import Labeller
-from ..models.groups import parameter_groups
-from ..models.layers import Batch, cast_shadows
+from ..data.tokenizer import Encoded
+from ..inference.scoring import scores_of, word_weights
+from ..models.classifiers import Inputs, export_classifier, new_classifier
+from ..models.groups import Group, parameter_groups
+from ..models.heads import Classifier
+from ..models.layers import Batch
 from ..models.pretrained import Pretrained
-from ..reporting.scores import score
 from ..runtime.backend import Backend
-from ..runtime.marks import mark
+from ..runtime.nvtx import nvtx_range
 from ..runtime.phase import Outcome, Phase, Step
 from ..runtime.tracking import Metrics
-from ..settings import Settings
-from .classify import model_inputs, probabilities, word_weights
-
-_HEADLINE = ("accuracy", "macro_f1")
-_LSTM_LENGTHS = 64, 2048  # The shortest and the longest default, in tokens.
-
-
-def _length_for(examples: list[Example]) -> int:
-    """An LSTM has no limit of its own. This one leaves 99 in 100 training texts whole."""
-    sample, (shortest, longest) = examples[:: len(examples) // 5000 + 1], _LSTM_LENGTHS
-    texts = [f"{example.aspect or ''} {example.text}" for example in sample]
-    lengths = Tokenizer.bundled().encode(texts, None, longest).lengths
-    needed = int(np.percentile(lengths, 99, method="higher")) + 1  # An aspect has a [SEP] too.
-    return min(max(-(-needed // 16) * 16, shortest), longest)
+from ..tasks import SingleLabel, Task
+from .finetune_settings import FinetuneSettings
 
 
 class FinetunePhase(Phase):
+    settings: FinetuneSettings
+    model: Classifier
+
     def __init__(
         self,
-        settings: Settings,
-        source: Pretrained | None,
+        settings: FinetuneSettings,
+        source: Pretrained,
+        splits: Splits,
         backend: Backend,
-        say: Callable[[str], None],
+        say: Say,
     ) -> None:
-        super().__init__(settings, backend, say)
-        s = settings
-        splits = self.splits = splits_of(s, Reading.of(s, say))
-        self.counts = {name: len(getattr(splits, name)) for name in ("train", "valid", "test")}
-        say(
-            f"data: {splits.name}, " + ", ".join(f"{n:,} {name}" for name, n in self.counts.items())
-            + f"; labels: {', '.join(splits.labels[:20])}" + "; with aspects" * splits.has_aspects
-        )  # fmt: skip
-        if s.max_length is None:
-            s.max_length = _length_for(splits.train)
-        self.labeller = Labeller.new(source, splits.labels, splits.has_aspects, s, say)
-        self.labeller.columns = splits.columns
-        self.model = self.labeller.model.to(backend.device)
-        self.groups = parameter_groups(self.model, s.weight_decay, s.layer_decay)
-        self.encoded = {name: self._encode(getattr(splits, name)) for name in self.counts}
+        super().__init__(settings, source, backend, say)
+        training, seed = settings.training, settings.run.seed
+        self.splits, self.inputs = splits, {"data": (splits.name, splits.digest())} | self.inputs
+        self.task: Task = SingleLabel(splits.labels)
+        model, head = new_classifier(source, self.task, seed)
+        self.adopt(model)
+        say(f"classifier head: {head}")
+
+        self.encoded = {name: self._encode(getattr(splits, name)) for name in splits.counts()}
         self.cut = {name: texts.cut for name, (texts, _) in self.encoded.items()}
         counts = ", ".join(f"{count:,} {name}" for name, count in self.cut.items())
-        say(f"max length: {s.max_length:,} tokens; texts cut to it: {counts}")
-        if misfit := vocabulary_misfit(
-            *self.labeller.tokenizer.count_unknown(self.encoded["train"][0])
-        ):
+        say(f"max length: {training.max_length:,} tokens; texts cut to it: {counts}")
+        if misfit := vocabulary_misfit(*source.tokenizer.count_unknown(self.encoded["train"][0])):
             self.misfits.append(misfit)
-        self.order, self.epoch = (
-            Order(len(splits.train), s.seed),
-            -(-len(splits.train) // s.batch_size),
-        )
-        if s.steps is None:
-            s.fill(epochs=10 if source is None else 8 if splits.has_aspects else 4)
-        self.steps = s.steps or s.epochs * self.epoch
-        self.adam_eps = 1e-8 if source is None else self.adam_eps
-        self.inputs = {
-            "data": (splits.name, splits.digest()),
-            "model": (s.model, source.digest(s.data_rules) if source else s.model),
-        }
-        self._best = {
-            name: torch.zeros(weight.shape) for name, weight in self.model.named_parameters()
-        }
-        self._best_so_far = torch.tensor([-1.0, 0.0], dtype=torch.float64)  # accuracy, step
+
+        self.order = Order(len(splits.train), seed)
+        self.epoch = math.ceil(len(splits.train) / training.batch_size)  # In steps.
+        self.steps = training.steps or settings.epochs * self.epoch
+        self._best = {name: torch.zeros(weight.shape) for name, weight in model.named_parameters()}
+        self._best_so_far = torch.tensor(
+            [-1.0, 0.0], dtype=torch.float64
+        )  # Its score and its step.
+
+    def groups(self) -> dict[str, Group]:
+        settings = self.settings
+        return parameter_groups(self.model, settings.training.weight_decay, settings.layer_decay)
 
     def _encode(self, examples: list[Example]) -> tuple[Encoded, np.ndarray]:
         aspects = [e.aspect or "" for e in examples] if self.splits.has_aspects else None
-        number = {label: index for index, label in enumerate(self.splits.labels)}
-        texts = self.labeller.tokenizer.encode(
-            [e.text for e in examples], aspects, self.settings.max_length
+        texts = self.source.tokenizer.encode(
+            [e.text for e in examples], aspects, self.settings.training.max_length
         )
-        return texts, np.array([number[e.label] for e in examples], np.int64)
+        return texts, self.task.targets([e.label for e in examples])
 
     def rows(self, step: int) -> np.ndarray:
-        size, total = self.settings.batch_size, len(self.splits.train)
+        size, total = self.settings.training.batch_size, len(self.splits.train)
         epoch, place = divmod(step, self.epoch)
         return self.order.take(epoch * total + place * size, min(size, total - place * size))
 
     def batch(self, step: int) -> Step:
-        rows, (everything, labels) = self.rows(step), self.encoded["train"]
+        rows, (everything, targets) = self.rows(step), self.encoded["train"]
         texts, passes = everything.take(rows), []
-        texts.columns["keys"] = dropout_keys(self.settings.seed, step, texts.tokens)
+        texts.columns["keys"] = dropout_keys(self.settings.run.seed, step, texts.tokens)
         for part in self.backend.micro_batches(texts.lengths):
-            batch = model_inputs(self.model, texts.take(part), self.backend)
-            batch["labels"] = padded(labels[rows[part]], len(batch["first"]), IGNORED)
+            batch = self.backend.pack(texts.take(part), self.model.encoder)
+            batch["labels"] = padded(targets[rows[part]], len(batch["first"]), IGNORED)
             passes.append(batch | {"count": np.array([len(rows)], np.float32)})
         return Step(passes, texts.tokens)
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.model(batch, self.backend.dtype)
-        return F.cross_entropy(logits, batch["labels"], reduction="sum") / batch["count"]
+        return self.task.loss(logits, batch["labels"]) / batch["count"]
 
     def train(self, step: Step) -> Tensor:
         return self.accumulate(self.loss, step)
 
     def _score(self, split: str) -> tuple[dict[str, Any], np.ndarray]:
-        texts, truth = self.encoded[split]
-        with mark("evaluation"):
-            scores = probabilities(self.model, len(self.splits.labels), texts, self.backend)
-        return score(truth, scores.argmax(1), self.splits.labels), scores
+        texts, targets = self.encoded[split]
+        with nvtx_range("evaluation"):
+            scores = scores_of(self.model, self.task, texts, self.backend)
+        return self.task.metrics(targets, scores), scores
 
     def after(self, step: int) -> Metrics:
         done = step + 1
         if done % self.epoch and done != self.steps:
             return {}
-        result = self._score("valid")[0]
-        if (
-            result["accuracy"] >= self._best_so_far[0]
-        ):  # A tie goes to the model that trained longer.
-            self._best_so_far.copy_(torch.tensor([result["accuracy"], done], dtype=torch.float64))
+        result, headline = self._score("valid")[0], self.task.headline
+        score = result[headline[0]]
+        if score >= self._best_so_far[0]:  # A tie goes to the model that trained longer.
+            self._best_so_far.copy_(torch.tensor([score, done], dtype=torch.float64))
             for name, weight in self.model.named_parameters():
                 self._best[name].copy_(weight.detach())
-        return {"epoch": done / self.epoch} | {f"valid_{name}": result[name] for name in _HEADLINE}
+        return {"epoch": done / self.epoch} | {f"valid_{name}": result[name] for name in headline}
 
     def state(self) -> dict[str, Tensor]:
-        return {f"best/{name}": weight for name, weight in self._best.items()} | {
-            "best": self._best_so_far
-        }
+        weights = {f"best/{name}": weight for name, weight in self._best.items()}
+        return weights | {"best": self._best_so_far}
 
     def _examples(self, split: str, scores: np.ndarray) -> dict[str, Any]:
         examples, labels = getattr(self.splits, split), self.splits.labels
@@ -153,22 +129,22 @@ class FinetunePhase(Phase):
         shown: dict[str, Any] = {
             "mistakes": [(examples[n], labels[scores[n].argmax()], scores[n].max()) for n in worst]
         }
-        if isinstance(self.model, BiLSTM) and self.model.score is not None:
+        if self.model.encoder.weighs_tokens:
             rows = np.linspace(0, len(texts) - 1, min(len(texts), 8)).astype(int)
-            weights = word_weights(
-                self.model, texts.take(rows), self.labeller.tokenizer.pieces, self.backend
-            )
+            pieces = self.source.tokenizer.pieces
+            weights = word_weights(self.model.encoder, texts.take(rows), pieces, self.backend)
             shown["attention"] = [
                 (labels[scores[n].argmax()], words) for n, words in zip(rows, weights, strict=True)
             ]
         return shown
 
     def finish(self) -> Outcome:
-        self.model.load_state_dict(self._best)
-        cast_shadows(self.model, self.backend.dtype)
+        for name, weight in self.model.named_parameters():
+            weight.detach().copy_(self._best[name])
+        self.copies.refresh()
         summary: dict[str, Any] = {
             "labels": self.splits.labels,
-            "examples": self.counts,
+            "examples": self.splits.counts(),
             "left_out": self.splits.left_out,
             "test_texts_in_train": self.splits.test_texts_in_train,
             "columns": self.splits.columns,
@@ -178,9 +154,12 @@ class FinetunePhase(Phase):
         }
         for split in ("valid", "test") if self.splits.test else ("valid",):
             result, scores = self._score(split)
-            summary[split] = {name: result[name] for name in _HEADLINE}
+            summary[split] = {name: result[name] for name in self.task.headline}
         summary["one_class"] = result["one_class"]
         return Outcome(summary, self._examples(split, scores) | {"scores": result, "split": split})
 
     def export(self, folder: Path) -> None:
-        self.labeller.export(folder / "model")
+        inputs = Inputs(
+            self.settings.training.max_length, self.splits.has_aspects, self.splits.columns
+        )
+        export_classifier(folder / "model", self.source, self.model, self.task, inputs)

@@ -6,21 +6,22 @@ while that window trains. Windows 0 and 1 both use the warmed-up model.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..config.settings import Say
 from ..data.ragged import Ragged
 from ..mining import Refresher
-from ..models.encoder import Encoder
-from ..models.layers import Batch, cast_shadows
+from ..models.backbone import Backbone
+from ..models.copies import Bf16Copies
+from ..models.groups import parameter_groups
+from ..models.layers import Batch
 from ..runtime.backend import Backend
 from ..runtime.graphs import Graphs
 from ..runtime.tracking import Metrics
-from ..settings import Settings
 from .pairs import Pairs
+from .sentence_settings import SentenceSettings
 
 _PACE = 0.9  # The share of a window by which its refresh is all queued.
 
@@ -28,27 +29,39 @@ _PACE = 0.9  # The share of a window by which its refresh is all queued.
 class Windows:
     def __init__(
         self,
-        settings: Settings,
+        settings: SentenceSettings,
         pairs: Pairs,
-        encoder: Encoder,
+        encoder: Backbone,
+        snapshot: Backbone,
         backend: Backend,
-        say: Callable[[str], None],
+        say: Say,
     ) -> None:
+        """`snapshot` is a backbone of the same shape as `encoder`, to hold its earlier weights."""
         s = self._settings = settings
         self._pairs, self._encoder, self._backend = pairs, encoder, backend
-        self._count, self._mining = -(-s.steps // s.refresh_every), -1
+        self._count, self._mining = -(-s.training.steps // s.refresh_every), -1
         # Four bytes a weight for the snapshot, sixteen for training, and the two 16-bit copies.
         needed = 20 * sum(weight.numel() for weight in encoder.parameters())
         self._refresher = Refresher(
-            len(pairs.corpus), encoder.shape.hidden, device=backend.device, top_k=s.top_k,
-            negatives=s.negatives, similarity=s.similarity, search=s.search, index=s.index,
-            nprobe=s.nprobe, overlap=not s.no_overlap, distributed=backend.ranks.size > 1, reserve=needed,
-        )  # fmt: skip
+            len(pairs.corpus),
+            encoder.width,
+            device=backend.device,
+            top_k=s.top_k,
+            negatives=s.negatives,
+            similarity=s.similarity,
+            search=s.search,
+            index=s.index,
+            nprobe=s.nprobe,
+            overlap=not s.no_overlap,
+            distributed=backend.ranks.size > 1,
+            reserve=needed,
+        )
         say(self._refresher.describe())
-        self._snapshot = Encoder(encoder.shape).to(backend.device).requires_grad_(False)
+        self._snapshot = snapshot.to(backend.device).requires_grad_(False)
+        self._copies = Bf16Copies(snapshot, parameter_groups(snapshot), backend.dtype)
         self._graphs = Graphs(backend)  # The refresher's stream needs a memory pool of its own.
         self._negatives = np.zeros(
-            (min(s.refresh_every, s.steps) * s.batch_size, s.negatives), np.int32
+            (min(s.refresh_every, s.training.steps) * s.training.batch_size, s.negatives), np.int32
         )
         self._take_snapshot()
 
@@ -60,36 +73,34 @@ class Windows:
 
     def negatives(self, step: int) -> np.ndarray:
         s = self._settings
-        start = (step - s.inbatch_steps) % s.refresh_every * s.batch_size
-        return self._negatives[start : start + s.batch_size]
+        start = (step - s.inbatch_steps) % s.refresh_every * s.training.batch_size
+        return self._negatives[start : start + s.training.batch_size]
 
     def _take_snapshot(self) -> None:
         self._snapshot.load_state_dict(self._encoder.state_dict())
 
     def _embed(self, batch: Batch) -> Tensor:
-        return self._snapshot.embed(batch, self._backend.dtype)
+        return self._snapshot.pooled(batch, self._backend.dtype)
 
     def _encode(self, sentences: Ragged) -> Tensor:
-        packed = sentences.packed(
-            self._backend.round_tokens, self._backend.round_sequences(len(sentences))
-        )
+        packed = self._backend.pack(sentences, self._snapshot)
         return self._graphs.run(self._embed, packed)[: len(sentences)]
 
     def start(self, window: int, same_bank: bool = False) -> None:
         s, pairs = self._settings, self._pairs
         first = s.inbatch_steps + window * s.refresh_every
-        steps = min(s.refresh_every, s.steps - window * s.refresh_every)
+        steps = min(s.refresh_every, s.training.steps - window * s.refresh_every)
 
         def encode_queries(rows: np.ndarray) -> Tensor:
-            low, high = rows[0] // s.batch_size, rows[-1] // s.batch_size
+            low, high = rows[0] // s.training.batch_size, rows[-1] // s.training.batch_size
             queries = Ragged.join([pairs.queries(first + step) for step in range(low, high + 1)])
-            return self._encode(queries.take(rows - low * s.batch_size))
+            return self._encode(queries.take(rows - low * s.training.batch_size))
 
         if not same_bank:
-            cast_shadows(self._snapshot, self._backend.dtype)
+            self._copies.refresh()
         encode_corpus = None if same_bank else lambda rows: self._encode(pairs.sentences(rows))
         self._refresher.start(
-            encode_corpus, encode_queries, pairs.rows(first, steps), seed=(s.seed, window)
+            encode_corpus, encode_queries, pairs.rows(first, steps), seed=(s.run.seed, window)
         )
         self._mining = window
 

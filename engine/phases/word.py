@@ -1,93 +1,113 @@
-"""The word phase (section 3.1 of the paper): mask, generate, replace, detect."""
+"""The word phase (section 3.1 of the paper).
+
+1. Mask: choose words at random, and more of the sentiment words.
+2. Generate: a masked language model predicts each chosen token.
+3. Replace: a sample from that prediction takes the token's place.
+4. Detect: the discriminator says of every token whether it was replaced.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.corpus import open_corpus
-from ..data.draws import Order, Purpose, dropout_keys, generator
-from ..data.masking import choose_words, token_ids
+from ..config.settings import Say, check_length
+from ..data.corpus.corpus import Corpus
+from ..data.corpus.masking import choose_words, token_ids
+from ..data.draws import Order, Purpose, dropout_keys, random_stream
 from ..data.ragged import IGNORED, Arrays, Ragged, padded
-from ..models.electra import Electra, find_generator
-from ..models.groups import parameter_groups
+from ..data.rules import RULES
 from ..models.layers import Batch
 from ..models.pretrained import Pretrained
-from ..presets import PRESETS, capped_steps
+from ..models.word_models import WordModels, find_generator
 from ..runtime.backend import Backend
 from ..runtime.phase import Outcome, Phase, Step
 from ..runtime.tracking import Metrics
-from ..settings import Settings
-from .start import check_length
+from .word_settings import WordSettings
+
+_EXAMPLES = 8  # Sentences that the report shows.
 
 
 class WordPhase(Phase):
     sums = ("loss", "generator_loss", "detection_loss", "replaced", "flagged", "caught")
-    model: Electra
-
-    def __init__(
-        self, settings: Settings, source: Pretrained, backend: Backend, say: Callable[[str], None]
-    ) -> None:
-        super().__init__(settings, backend, say)
-        self.source, self.generator_source = source, find_generator(settings, source)
-        check_length(settings, self.generator_source)
-        self.corpus = open_corpus(settings, source.tokenizer, say).sample(
-            settings.max_sentences, settings.seed
-        )
-        self.order, self.mask_id = (
-            Order(len(self.corpus), settings.seed),
-            source.tokenizer.special("mask"),
-        )
-        self.model = Electra(self.generator_source, source, settings, say).to(backend.device)
-        self.groups = parameter_groups(self.model, settings.weight_decay)
-        preset = PRESETS[settings.preset]
-        settings.fill(
-            steps=capped_steps(preset.word_steps, len(self.corpus), settings.batch_size),
-            head_steps=0,
-        )
-        self.steps, self.misfits = settings.steps, self.corpus.misfits
-        self.inputs = self.corpus.inputs() | {
-            "model": (source.name, source.digest(settings.data_rules)),
-            "generator": (
-                self.generator_source.name,
-                self.generator_source.digest(settings.data_rules),
-            ),
-        }
+    settings: WordSettings
+    model: WordModels
 
     def masked(self, step: int) -> Ragged:
-        """The step's sentences, with every random draw that the step will need."""
-        s = self.settings
-        sentences = self.corpus.take(self.order.take(step * s.batch_size, s.batch_size))
-        chosen, hidden = choose_words(
-            sentences, s.mask_share, s.p_w, generator(s.seed, step, Purpose.MASK)
+        """The step's sentences with their masks, and every other random draw that it will need."""
+        settings, seed, size = (
+            self.settings,
+            self.settings.run.seed,
+            self.settings.training.batch_size,
         )
+        sentences = self.corpus.take(self.order.take(step * size, size))
+        draws = random_stream(seed, step, Purpose.MASK)
+        chosen, hidden = choose_words(sentences, settings.mask_share, settings.p_w, draws)
         original = token_ids(sentences)
         columns = {
             "ids": np.where(hidden, np.int32(self.mask_id), original),
             "original": original,
             "chosen": chosen,
-            "uniform": generator(s.seed, step, Purpose.REPLACE).random(len(original), np.float32),
-            "keys": dropout_keys(s.seed, step, len(original)),
+            "uniform": random_stream(seed, step, Purpose.REPLACE).random(len(original), np.float32),
+            "keys": dropout_keys(seed, step, len(original)),
         }
         return Ragged(sentences.lengths, columns)
 
-    def _pass(self, sentences: Ragged, counts: np.ndarray) -> Arrays:
-        batch = sentences.packed(
-            self.backend.round_tokens, self.backend.round_sequences(len(sentences))
+    def generate_and_replace(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The generator's summed loss, and the sentences with its samples in the chosen places."""
+        generator, head = self.model.generator, self.model.generator_head
+        states = generator(batch, self.backend.dtype, batch["rows"])  # [chosen, hidden]
+        loss, samples = head(states, generator.word_table(), batch["labels"], batch["uniform"])
+        return loss, torch.where(batch["chosen"], samples[batch["slot"]], batch["original"])
+
+    def detect(self, batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor]:
+        """The discriminator's summed loss, and the tokens that it takes for replaced."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and "head_only" not in batch):
+            states = self.model.discriminator(batch | {"ids": corrupted}, self.backend.dtype)
+        replaced = corrupted != batch["original"]
+        loss, logits = self.model.detection_head(states, replaced, batch["real"])
+        return loss, (logits > 0) & batch["real"]
+
+    def loss(self, batch: Batch) -> Tensor:
+        """This pass's part of each of `sums`."""
+        generator_loss, corrupted = self.generate_and_replace(batch)
+        detection_loss, flagged = self.detect(batch, corrupted)
+        losses = torch.stack([generator_loss, detection_loss]) / batch["counts"]
+        total = losses[:1] + self.settings.rtd_weight * losses[1:]
+        replaced = corrupted != batch["original"]
+        counts = torch.stack([replaced, flagged, replaced & flagged]).sum(1)
+        return torch.cat([total, losses, counts])
+
+    # The rest connects those steps to the training loop.
+
+    def __init__(
+        self, settings: WordSettings, source: Pretrained, corpus: Corpus, backend: Backend, say: Say
+    ) -> None:
+        super().__init__(settings, source, backend, say)
+        generator = self.generator_source = find_generator(
+            source, settings.generator, settings.start.revision, settings.preset.generator_shape
         )
+        check_length(settings.training.max_length, generator.facts())
+        self.corpus, self.order = corpus, Order(len(corpus), settings.run.seed)
+        self.mask_id = source.tokenizer.special("mask")
+        self.adopt(WordModels(generator, source, settings.run.seed))
+        say(self.model.description)
+        self.steps, self.misfits = settings.training.steps, corpus.misfits
+        self.inputs = corpus.inputs() | self.inputs
+        self.inputs["generator"] = generator.identity(RULES[settings.data_rules])
+
+    def _pass(self, sentences: Ragged, counts: np.ndarray) -> Arrays:
+        batch = self.backend.pack(sentences, self.model.generator, self.model.discriminator)
         chosen = np.flatnonzero(batch["chosen"])
         size = self.backend.round_tokens(len(chosen))
         return batch | {
             "rows": padded(chosen, size),
             "labels": padded(batch["original"][chosen], size, IGNORED),
             "uniform": padded(batch["uniform"][chosen], size),
-            "slot": np.maximum(
-                batch["chosen"].cumsum() - 1, 0
-            ),  # A chosen token's place in `rows`.
+            "slot": np.maximum(batch["chosen"].cumsum() - 1, 0),
             "real": np.arange(len(batch["ids"])) < sentences.tokens,
             "counts": counts,
         }
@@ -105,34 +125,10 @@ class WordPhase(Phase):
 
     def comparable_batch(self, step: int) -> Step:
         """Rounding changes what a random draw samples. A draw of 0 always samples the first id."""
-        batch = self.batch(step)
+        batch = super().comparable_batch(step)
         for arrays in batch.passes:
             arrays["uniform"][:] = 0
         return batch
-
-    def _generate(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The generator's summed loss, and the sentences with its samples in the chosen places."""
-        model = self.model
-        states = model.generator(batch, self.backend.dtype, batch["rows"])  # [chosen, hidden]
-        words = model.generator.embeddings.words.weight
-        loss, samples = model.generator_head(states, words, batch["labels"], batch["uniform"])
-        return loss, torch.where(batch["chosen"], samples[batch["slot"]], batch["original"])
-
-    def _detect(self, batch: Batch, corrupted: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and "head_only" not in batch):
-            states = self.model.discriminator(batch | {"ids": corrupted}, self.backend.dtype)
-        loss, logits = self.model.detection_head(
-            states, corrupted != batch["original"], batch["real"]
-        )
-        return loss, (logits > 0) & batch["real"]
-
-    def loss(self, batch: Batch) -> Tensor:
-        generator_loss, corrupted = self._generate(batch)
-        detection_loss, flagged = self._detect(batch, corrupted)
-        losses = torch.stack([generator_loss, detection_loss]) / batch["counts"]
-        replaced = corrupted != batch["original"]
-        counts = torch.stack([replaced, flagged, replaced & flagged]).sum(1)
-        return torch.cat([losses[:1] + self.settings.rtd_weight * losses[1:], losses, counts])
 
     def train(self, step: Step) -> Tensor:
         return self.accumulate(self.loss, step)
@@ -143,29 +139,30 @@ class WordPhase(Phase):
 
     @torch.no_grad()
     def finish(self) -> Outcome:
-        sentences = self.masked(self.steps).take(np.arange(min(self.settings.batch_size, 8)))
+        sentences = self.masked(self.steps)
+        sentences = sentences.take(np.arange(min(len(sentences), _EXAMPLES)))
         del sentences.columns["keys"]
         batch = self.backend.put(self._pass(sentences, np.ones(2, np.float32)))
-        corrupted = self._generate(batch)[1]
-        pieces, flagged = self.source.tokenizer.pieces, self._detect(batch, corrupted)[1]
+        _, corrupted = self.generate_and_replace(batch)
+        _, flagged = self.detect(batch, corrupted)
+        tokenizer = self.source.tokenizer
         columns = (
-            pieces(batch["original"].tolist()),
-            pieces(corrupted.tolist()),
+            tokenizer.pieces(batch["original"].tolist()),
+            tokenizer.pieces(corrupted.tolist()),
             batch["chosen"].tolist(),
             flagged.tolist(),
         )
         tokens = list(zip(*columns, strict=True))
         shown = [
-            tokens[start + 1 : start + n - 1]
-            for start, n in zip(sentences.starts, sentences.lengths, strict=True)
+            tokens[start : start + length][1:-1]
+            for start, length in zip(sentences.starts, sentences.lengths, strict=True)
         ]
         return Outcome({"sentences": len(self.corpus)}, {"replacements": shown})
 
     def export(self, folder: Path) -> None:
         model = self.model
-        self.generator_source.export(
-            folder / "generator", {"encoder": model.generator, "generator": model.generator_head}
-        )
+        generator = {"encoder": model.generator, "generator": model.generator_head}
+        self.generator_source.export(folder / "generator", generator)
         self.source.export(
-            folder / "model", {"encoder": model.discriminator, "detection": model.detection_head}
+            folder / "model", {"encoder": model.discriminator}, detection=model.detection_head
         )

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from ..atomic import write_text
-from ..settings import Settings
+from ..config.settings import Settings
 from .charts import charts
 
 _TEMPLATES = jinja2.Environment(
@@ -29,9 +29,12 @@ def write_report(
     examples: dict[str, Any],
 ) -> None:
     page = _TEMPLATES.get_template("report.html.jinja").render(
-        settings=settings.in_force(), summary=summary, charts=charts(metrics), examples=examples,
+        settings=settings.in_force(),
+        summary=summary,
+        charts=charts(metrics),
+        examples=examples,
         refreshes=[line for line in metrics if "refresh_s" in line],
-    )  # fmt: skip
+    )
     write_text(folder / "report.html", page)
 
 
@@ -43,10 +46,25 @@ def _shareable(name: str | None) -> str:
 
 
 def write_card(
-    folder: Path, settings: Settings, summary: dict[str, Any], inputs: dict[str, tuple[str, str]]
+    folder: Path,
+    settings: Settings,
+    summary: dict[str, Any],
+    inputs: dict[str, tuple[str, str]],
+    in_transformers: bool,
 ) -> None:
-    names = {role: _shareable(name) for role, (name, _) in inputs.items()}
-    card = _TEMPLATES.get_template("card.md.jinja").render(
-        settings=settings, summary=summary, names=names
+    from huggingface_hub import ModelCardData
+
+    classifier = "labels" in summary
+    metadata = ModelCardData(
+        library_name="transformers" if in_transformers else None,
+        pipeline_tag="text-classification" if classifier else "feature-extraction",
+        tags=["sentiwsp", "sentiment"],
     )
-    write_text(folder / "README.md", card)
+    card = _TEMPLATES.get_template("card.md.jinja").render(
+        settings=settings,
+        summary=summary,
+        names={role: _shareable(name) for role, (name, _) in inputs.items()},
+        classifier=classifier,
+        in_transformers=in_transformers,
+    )
+    write_text(folder / "README.md", f"---\n{metadata.to_yaml()}\n---\n\n{card}")

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from sentiwsp_kernels import form_for
 
-from ..data.ragged import Arrays
+from ..config.topics import Compute
+from ..data.ragged import Arrays, Ragged
 from ..errors import UserError
-from ..settings import Settings
+from ..models.backbone import Backbone
 from .ranks import Ranks
 
 
@@ -73,11 +74,11 @@ class Backend:
         return cls(device, torch.bfloat16 if half else torch.float32)
 
     @classmethod
-    def for_command(cls, settings: Settings) -> Backend:
+    def for_command(cls, compute: Compute) -> Backend:
         """Also sets the process up: the kernels, the allocator and the stream."""
-        if settings.kernels != "auto":
-            os.environ["SENTIWSP_KERNELS"] = settings.kernels
-        chosen = cls.choose(settings.device, settings.precision)
+        if compute.kernels != "auto":
+            os.environ["SENTIWSP_KERNELS"] = compute.kernels
+        chosen = cls.choose(compute.device, compute.precision)
         if chosen.on_gpu:
             torch.cuda.set_device(chosen.device)
             # Graphs can't be captured on the default stream, and the refresher's must yield to this.
@@ -85,11 +86,11 @@ class Backend:
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
         else:
             _keep_freed_memory()
-        # The PyTorch form of attention reads the lengths on the host, which a graph can't hold.
+        # The PyTorch implementation of attention reads the lengths on the host, which a graph can't hold.
         graphs = (
-            chosen.on_gpu and not settings.no_cuda_graphs and form_for(chosen.device) == "triton"
+            chosen.on_gpu and not compute.no_cuda_graphs and form_for(chosen.device) == "triton"
         )
-        return replace(chosen, graphs=graphs, micro_batch_size=settings.micro_batch_size)
+        return replace(chosen, graphs=graphs, micro_batch_size=compute.micro_batch_size)
 
     @property
     def on_gpu(self) -> bool:
@@ -115,6 +116,15 @@ class Backend:
 
     def round_sequences(self, count: int) -> int:
         return -(-count // 32) * 32 if self.on_gpu else count
+
+    def pack(self, texts: Ragged, *backbones: Backbone) -> Arrays:
+        """`texts` as one batch in a rounded shape, with whatever else `backbones` read."""
+        batch = texts.packed(self.round_tokens, self.round_sequences(len(texts)))
+        for backbone in backbones:
+            batch |= backbone.extra_arrays(
+                texts, len(batch["ids"]), len(batch["first"]), self.on_gpu
+            )
+        return batch
 
     def micro_batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         """This rank's rows of a global batch, in as many passes as memory asks for."""

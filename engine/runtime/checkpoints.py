@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,15 @@ from torch import Tensor
 from ..errors import Interrupted, UserError, check_format
 from ..tensor_files import Damaged, read_metadata, read_tensors, write_tensors
 
-FORMAT = 1
+FORMAT = 2
+# Format 1 had other names for some weights. Each pair is a pattern for today's name, and the old one.
+_NAMES_IN_FORMAT_1 = [
+    (r"\.attention_output\.", ".mix."),
+    (r"\.norm_after_attention\.", ".mix_norm."),
+    (r"\.norm_after_mlp\.", ".down_norm."),
+    (r"/encoder\.(words|lstm|score)\.", r"/\1."),
+]
+_LSTM_HEAD_IN_FORMAT_1 = r"/head\.", "/"
 PATTERN = f"step-{'[0-9]' * 10}.safetensors"
 
 
@@ -61,9 +70,18 @@ def newest(folder: Path, say: Callable[[str], None]) -> Path | None:
     return None
 
 
+def _name_in_format_1(name: str, is_lstm: bool) -> str:
+    for pattern, old in [*_NAMES_IN_FORMAT_1, *([_LSTM_HEAD_IN_FORMAT_1] if is_lstm else [])]:
+        name = re.sub(pattern, old, name)
+    return name
+
+
 def load(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
     """Fills `tensors` in place from the file that `newest` has checked, and returns its facts."""
-    stored = load_file(path)
+    stored, facts = load_file(path), _facts(path)
+    if facts["format"] == 1:
+        is_lstm = "weight/lstm.weight_ih_l0" in stored
+        tensors = {_name_in_format_1(name, is_lstm): tensor for name, tensor in tensors.items()}
     for name, tensor in tensors.items():
         if name not in stored or stored[name].shape != tensor.shape:
             raise UserError(
@@ -71,4 +89,4 @@ def load(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
                 "to go on from the checkpoint before it."
             )
         tensor.copy_(stored[name])
-    return _facts(path)
+    return facts

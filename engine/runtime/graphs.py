@@ -23,7 +23,7 @@ from torch import Tensor
 
 from ..data.ragged import Arrays
 from .backend import Backend
-from .marks import mark
+from .nvtx import nvtx_range
 
 Function = Callable[[dict[str, Tensor]], Tensor]
 Backward = Callable[[Tensor], None]
@@ -105,12 +105,12 @@ class Graphs:
         """The result, and a call that takes its gradient and adds to the weights' gradients."""
         key = self._key(function, arrays, True)
         captured = self._captured.get(key)
-        with mark("forward"):
+        with nvtx_range("forward"):
             inputs = captured.inputs if captured else self._backend.put(arrays)
             result = self._replay(captured, arrays) if captured else function(inputs)
 
         def backward(upstream: Tensor) -> None:
-            with mark("backward"):
+            with nvtx_range("backward"):
                 if captured and captured.backward and captured.upstream is not None:
                     captured.upstream.copy_(upstream)
                     captured.backward.replay()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from . import checkpoints
-from .marks import mark
+from .nvtx import nvtx_range
 from .optimizer import ApexAdamW, FlatAdamW
 from .phase import Phase
 from .profiling import Profile
@@ -55,9 +55,9 @@ def _signals() -> Iterator[list[int]]:
 class Loop:
     def __init__(self, phase: Phase) -> None:
         self.phase, self._ranks = phase, phase.backend.ranks
-        kind = ApexAdamW if phase.settings.optimizer == "apex" else FlatAdamW
-        self.optimizer = kind(phase.model, phase.groups, phase.backend, phase.adam_eps)
-        self._folder = Path(phase.settings.output, "checkpoints")
+        kind = ApexAdamW if phase.settings.training.optimizer == "apex" else FlatAdamW
+        self.optimizer = kind(phase.copies, phase.backend, phase.source.family.adam_eps)
+        self._folder = Path(phase.settings.run.output, "checkpoints")
         self._unread: list[Tensor] = []
         self._window: dict[str, float] = {}  # Sums since the last log line.
         self._totals = {"tokens": 0.0, "seconds": 0.0}
@@ -71,12 +71,12 @@ class Loop:
         """One update. Returns what the phase wants logged with it."""
         phase = self.phase
         extra = phase.before(step)
-        with mark("data"):
+        with nvtx_range("data"):
             began = time.perf_counter()
             batch = phase.batch(step)
             self._add(steps=1, tokens=batch.tokens, data=time.perf_counter() - began)
         sums = phase.train(batch)
-        with mark("optimizer"):
+        with nvtx_range("optimizer"):
             norm = self.optimizer.step(phase.lr(step), step + 1)
         self._unread.append(torch.cat([sums, norm[None] / self._ranks.size]))
         return extra | phase.after(step)
@@ -122,7 +122,7 @@ class Loop:
         if path is None:
             return 0
         facts = checkpoints.load(path, self._state())
-        self.optimizer.weights_changed()
+        self.phase.copies.refresh()
         self._window, self._totals = facts["window"], facts["totals"]
         self.phase.say(f"resuming from step {facts['step']} ({path})")
         return int(facts["step"])
@@ -131,10 +131,10 @@ class Loop:
         """Trains to the last step, from the newest checkpoint. Returns figures for the summary."""
         phase, settings, ranks = self.phase, self.phase.settings, self._ranks
         steps = range(self._resume(), phase.steps)
-        log_every = settings.log_every or min(max(phase.steps // 50, 1), 100)
+        log_every = settings.logs.log_every or min(max(phase.steps // 50, 1), 100)
         profile = None
-        if settings.profile and ranks.writes:
-            trace = Path(settings.output, "trace.json")
+        if settings.logs.profile and ranks.writes:
+            trace = Path(settings.run.output, "trace.json")
             profile = Profile(trace, phase.profile_from, steps, phase.backend.on_gpu, phase.say)
         tracking = (
             closing(Tracker(settings, steps.start, phase.steps, phase.say))
@@ -155,7 +155,11 @@ class Loop:
                     if tracker:
                         tracker.log(done, metrics)
                 began = time.perf_counter()
-                due = done % settings.save_every == 0 if settings.save_every else began > save_at
+                due = (
+                    done % settings.logs.save_every == 0
+                    if settings.logs.save_every
+                    else began > save_at
+                )
                 stop, due = ranks.any(bool(received), due and ranks.writes)
                 if stop or due or done == phase.steps:
                     self._save(done)

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..config.settings import Say, Settings
 from ..data.ragged import Arrays
-from ..settings import Settings
+from ..data.rules import RULES
+from ..models.backbone import Backbone
+from ..models.copies import Bf16Copies
+from ..models.groups import Group, parameter_groups
+from ..models.pretrained import Pretrained
 from .backend import Backend
 from .graphs import Function, Graphs
-from .optimizer import Group, linear_schedule
+from .optimizer import linear_schedule
 from .tracking import Metrics
 
 
@@ -38,16 +44,15 @@ class Phase(ABC):
     """A model, its batches and its loss. Step numbers here count from 0."""
 
     sums: tuple[str, ...] = ("loss",)  # What `train` returns. Each adds up over ranks and steps.
-    adam_eps = 1e-6
     profile_from = 3
 
     model: nn.Module
-    groups: Mapping[str, Group]
     steps: int
-    inputs: dict[str, tuple[str, str]]  # The name and digest of the data, the model and so on.
 
-    def __init__(self, settings: Settings, backend: Backend, say: Callable[[str], None]) -> None:
-        self.settings, self.backend, self.say = settings, backend, say
+    def __init__(self, settings: Settings, source: Pretrained, backend: Backend, say: Say) -> None:
+        self.settings, self.source, self.backend, self.say = settings, source, backend, say
+        # The name and the digest of each input, which a resume must find unchanged.
+        self.inputs = {"model": source.identity(RULES[settings.data_rules])}
         self.misfits: list[str] = []  # Why the vocabulary or the lexicon does not suit the text.
         self.graphs = Graphs(backend)
         self._loss_only = torch.eye(len(self.sums), device=backend.device)[0]
@@ -68,8 +73,23 @@ class Phase(ABC):
     def export(self, folder: Path) -> None:
         """Runs on one rank."""
 
+    def adopt(self, model: nn.Module) -> None:
+        """Makes `model` the one to train, on the run's device."""
+        self.model = model.to(self.backend.device)
+        for part in model.modules():
+            if isinstance(part, Backbone) and self.settings.compute.activation_checkpointing:
+                part.recompute_layers()
+
+    def groups(self) -> dict[str, Group]:
+        return parameter_groups(self.model, self.settings.training.weight_decay)
+
+    @cached_property
+    def copies(self) -> Bf16Copies:
+        return Bf16Copies(self.model, self.groups(), self.backend.dtype)
+
     def lr(self, step: int) -> float:
-        return self.settings.lr * linear_schedule(step, self.steps, self.settings.warmup)
+        training = self.settings.training
+        return training.lr * linear_schedule(step, self.steps, training.warmup)
 
     def metrics(self, means: Metrics) -> Metrics:
         """What to log, from the mean of each of `sums` over the steps since the last line."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from torch.profiler import ProfilerActivity, profile
 
 from .graphs import Graphs
-from .marks import MARKS
+from .nvtx import RANGES
 
 _STEPS = 10
 
@@ -50,13 +50,13 @@ class Profile:
     def _report(self, traced: range, captures: int) -> None:
         events = self._profiler.key_averages()
         parts: dict[str, float] = {}
-        for event in (e for e in events if e.key in MARKS):
+        for event in (e for e in events if e.key in RANGES):
             spent = max(event.device_time_total, event.cpu_time_total)
             parts[event.key] = max(parts.get(event.key, 0), spent)
         own = {
             event.key: event.self_device_time_total if self._on_gpu else event.self_cpu_time_total
             for event in events
-            if event.key not in MARKS
+            if event.key not in RANGES
         }
         self._say(f"profile of steps {traced.start + 1} to {traced.stop}, traced in {self._path}")
         if captures:

@@ -44,9 +44,12 @@ class Ranks:
             store = dist.PrefixStore(f"attempt{restarts()}", store)
             on_gpu = device.type == "cuda"
             dist.init_process_group(
-                "nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size,
+                "nccl" if on_gpu else "gloo",
+                store=store,
+                rank=rank,
+                world_size=size,
                 device_id=device if on_gpu else None,
-            )  # fmt: skip
+            )
         return cls(rank, size, dist.new_group(backend="gloo"))
 
     def leave(self) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import shutil
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..atomic import partial_path, remove_partial, scratch_folder, write_json, write_text
+from ..config.settings import Settings
+from ..config.spec import flag, specs_of
 from ..errors import UserError, check_format
 from ..models.pooling import FILES as POOLING_FILES
-from ..settings import PHASES, SPECS, Settings, flag
 from ..tensor_files import CHECKSUM, Damaged, read_metadata, read_tensors
 from . import checkpoints
 
@@ -33,13 +34,13 @@ def _logs(settings: Settings | None = None) -> list[str]:
     """Patterns for what a run writes while it trains."""
     patterns = ["run.json", "config.toml", "metrics.jsonl", f"checkpoints/{checkpoints.PATTERN}"]
     patterns.append(f"tensorboard/events.out.tfevents.*{EVENTS_SUFFIX}")
-    return patterns + (["trace.json"] if settings is None or settings.profile else [])
+    return patterns + (["trace.json"] if settings is None or settings.logs.profile else [])
 
 
-def _results(phase: str | None, pooling: bool = True) -> list[str]:
+def _results(exports: Container[str] = ("model", "generator"), pooling: bool = True) -> list[str]:
     """What a run may write when it ends."""
     names = [f"model/{name}" for name in (*_MODEL, *(POOLING_FILES if pooling else ()))]
-    names += [f"generator/{name}" for name in _NEEDED] if phase in ("word", None) else []
+    names += [f"generator/{name}" for name in _NEEDED] if "generator" in exports else []
     return [*names, "report.html", "summary.json"]
 
 
@@ -93,7 +94,7 @@ class RunFolder:
             return {}
         record = _json_object(path)
         settings = (record or {}).get("settings")
-        if record and isinstance(settings, dict) and settings.get("phase") in PHASES:
+        if record and isinstance(settings, dict) and isinstance(settings.get("phase"), str):
             check_format(path, record.get("format"), FORMAT)
             if isinstance(record.get("inputs"), dict) and isinstance(record.get("wrote", []), list):
                 return record
@@ -110,11 +111,11 @@ class RunFolder:
         try:
             stored = self.stored()
         except Damaged:
-            return _logs() + _results(None)
+            return _logs() + _results()
         if not stored or "wrote" in stored:
             return list(stored.get("wrote", []))
         # The first release kept no list, and had no suffix for its TensorBoard files.
-        results = _results(stored["settings"]["phase"], pooling=False)
+        results = _results(["generator"] if stored["settings"]["phase"] == "word" else [], False)
         present = [name for name in results if (self.path / name).exists()]
         return [*_logs(), "tensorboard/events.out.tfevents.*", *present]
 
@@ -134,7 +135,7 @@ class RunFolder:
     def _check_ours(self, patterns: Iterable[str]) -> list[Path]:
         """Refuses if a file of these names is not ours. Returns all files that are."""
         # A list from a file must not lead outside the names that a run can write.
-        possible = {*_logs(), *_results(None), "tensorboard/events.out.tfevents.*"}
+        possible = {*_logs(), *_results(), "tensorboard/events.out.tfevents.*"}
         ours = self._files(name for name in self._wrote() if name in possible)
         for file in self._files(patterns):
             if file not in ours or self._is_another_model(file):
@@ -147,7 +148,7 @@ class RunFolder:
         if lock.is_file() and lock.stat().st_size and not self._wrote():
             raise self._not_ours(lock)
         ours = self._check_ours(
-            [*_logs(settings), *_results(settings.phase), *self._wrote_results()]
+            [*_logs(settings), *_results(settings.exports), *self._wrote_results()]
         )
         for name in reads:
             if any(
@@ -168,11 +169,11 @@ class RunFolder:
 
     def _wrote_results(self) -> list[str]:
         wrote = self._wrote()
-        return [name for name in _results(None) if name in wrote]
+        return [name for name in _results() if name in wrote]
 
     def _sweep(self) -> None:
         """Removes what a `kill -9` left. In the first release, safetensors left `.tmp` files."""
-        names = map(Path, ("export", *_logs(), *_results(None)))
+        names = map(Path, ("export", *_logs(), *_results()))
         patterns = [str(partial_path(name)) for name in names]
         patterns += [f"{folder}/.tmp??????" for folder in ("checkpoints", "model", "generator")]
         for file in self._files(patterns):
@@ -202,8 +203,12 @@ class RunFolder:
 
         `inputs` gives a name and a digest of the content for each of "data", "model" and so on.
         """
-        values = settings.in_force()
-        deciding = {n: v for n, v in values.items() if not (SPECS[n].free or SPECS[n].source)}
+        values, specs = settings.in_force(), specs_of(type(settings))
+        deciding = {
+            n: v
+            for n, v in values.items()
+            if n == "phase" or not (specs[n].free or specs[n].source)
+        }
         if stored := self.stored():
             before = stored["settings"]
             changes = [
@@ -212,8 +217,7 @@ class RunFolder:
                 if stored["inputs"].get(role) != digest and before["phase"] == settings.phase
             ]
             for name in ["phase"] if before["phase"] != settings.phase else before | deciding:
-                # A setting that is newer than the run had its default then.
-                was = before.get(name, getattr(Settings, name, None))
+                was = before[name] if name in before else specs[name].value_if_not_stored
                 if was != deciding.get(name):
                     changes.append(f"{flag(name)} was {was} and is now {deciding.get(name)}")
             if changes:
@@ -221,7 +225,7 @@ class RunFolder:
                     f"{self.path} holds another run: {'; '.join(changes)}. Undo that to resume, "
                     "choose another --output, or pass --overwrite to start again."
                 )
-            if settings.profile:
+            if settings.logs.profile:
                 self._will_write(_logs(settings))
         else:
             digests = {role: digest for role, (_, digest) in inputs.items()}

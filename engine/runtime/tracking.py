@@ -14,8 +14,8 @@ from typing import Any
 from tqdm import tqdm
 
 from ..atomic import write_text
+from ..config.settings import Settings
 from ..errors import UserError, discard_output, first_line
-from ..settings import Settings
 from .run_folder import EVENTS_SUFFIX, RunFolder
 
 Metrics = dict[str, float]
@@ -31,7 +31,7 @@ def say(text: str) -> None:
 
 
 def check_trackers(settings: Settings) -> None:
-    for name in settings.report_to or ():
+    for name in settings.logs.report_to or ():
         if find_spec(name) is None:
             raise UserError(f"--report-to {name} needs that package. Run: pip install {name}")
 
@@ -53,15 +53,15 @@ class Tracker:
     def __init__(
         self, settings: Settings, start: int, steps: int, say: Callable[[str], None]
     ) -> None:
-        folder, self._steps, self._say = Path(settings.output), steps, say
+        folder, self._steps, self._say = Path(settings.run.output), steps, say
         kept = [line for line in read_metrics(folder) if line["step"] <= start]
         write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         self._path = folder / "metrics.jsonl"
         self._sinks: list[Callable[[Metrics, int], object]] = []
         self._closers: list[Callable[[], object]] = []
-        if "tensorboard" in (settings.report_to or ()):
+        if "tensorboard" in (settings.logs.report_to or ()):
             self._add_tensorboard(folder, start)
-        if "wandb" in (settings.report_to or ()):
+        if "wandb" in (settings.logs.report_to or ()):
             self._add_wandb(folder, start, settings.in_force())
         # Drawn on a terminal only; log lines carry the time left for a file.
         self._bar = tqdm(

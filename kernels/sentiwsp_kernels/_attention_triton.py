@@ -56,11 +56,23 @@ def _span(offsets: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.ten
 
 @jit
 def _forward_kernel(
-    qkv: tl.tensor, offsets: tl.tensor, keys: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
-    sequences: tl.tensor, tokens: tl.tensor, site: tl.tensor, cut: tl.tensor, gain: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    qkv: tl.tensor,
+    offsets: tl.tensor,
+    keys: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    site: tl.tensor,
+    cut: tl.tensor,
+    gain: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     WIDTH: tl.constexpr = HEADS * DIM
     head = tl.program_id(1)
     start, length = _span(offsets, sequences, tokens)
@@ -97,12 +109,25 @@ def _forward_kernel(
 
 @jit
 def _backward_kernel(
-    qkv: tl.tensor, offsets: tl.tensor, keys: tl.tensor, out: tl.tensor, log_sums: tl.tensor, upstream: tl.tensor,
-    d_qkv: tl.tensor, sequences: tl.tensor, tokens: tl.tensor,
-    site: tl.tensor, cut: tl.tensor, gain: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    BLOCK: tl.constexpr, STEP: tl.constexpr,
-) -> None:  # fmt: skip
+    qkv: tl.tensor,
+    offsets: tl.tensor,
+    keys: tl.tensor,
+    out: tl.tensor,
+    log_sums: tl.tensor,
+    upstream: tl.tensor,
+    d_qkv: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    site: tl.tensor,
+    cut: tl.tensor,
+    gain: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
     WIDTH: tl.constexpr = HEADS * DIM
     head = tl.program_id(1)
     start, length = _span(offsets, sequences, tokens)
@@ -169,9 +194,14 @@ def _backward_kernel(
 
 
 def _launch(
-    kernel: Any, qkv: Tensor, offsets: Tensor, keys: Tensor | None, tensors: tuple[Tensor, ...],
-    site: int, p: float,
-) -> None:  # fmt: skip
+    kernel: Any,
+    qkv: Tensor,
+    offsets: Tensor,
+    keys: Tensor | None,
+    tensors: tuple[Tensor, ...],
+    site: int,
+    p: float,
+) -> None:
     tokens, _, heads, dim = qkv.shape
     sequences, padded = len(offsets) - 1, max(power_of_two(dim), 16)
     # The mean length sets the tile and the grid, so a launch depends on shapes alone. A longer
@@ -182,11 +212,27 @@ def _launch(
     block = 64 if step == 32 and typical > 48 else step
     programs = min(cdiv(2 * typical, block), 65_535)  # CUDA's limit for a grid's third axis.
     launch(
-        kernel, (sequences + 1, heads, programs), qkv, offsets, keys, *tensors,
-        sequences, tokens, site, threshold(p), 1 / (1 - p), dim**-0.5,
-        HEADS=heads, DIM=dim, PADDED=padded, BLOCK=block, STEP=step,
-        num_warps=4, num_stages=1, maxnreg=255,
-    )  # fmt: skip
+        kernel,
+        (sequences + 1, heads, programs),
+        qkv,
+        offsets,
+        keys,
+        *tensors,
+        sequences,
+        tokens,
+        site,
+        threshold(p),
+        1 / (1 - p),
+        dim**-0.5,
+        HEADS=heads,
+        DIM=dim,
+        PADDED=padded,
+        BLOCK=block,
+        STEP=step,
+        num_warps=4,
+        num_stages=1,
+        maxnreg=255,
+    )
 
 
 def outputs(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -203,9 +249,15 @@ def forward(
 
 
 def backward(
-    qkv: Tensor, offsets: Tensor, keys: Tensor | None, out: Tensor, log_sums: Tensor,
-    upstream: Tensor, site: int, p: float,
-) -> Tensor:  # fmt: skip
+    qkv: Tensor,
+    offsets: Tensor,
+    keys: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    upstream: Tensor,
+    site: int,
+    p: float,
+) -> Tensor:
     d_qkv = torch.empty_like(qkv)
     _launch(_backward_kernel, qkv, offsets, keys, (out, log_sums, upstream, d_qkv), site, p)
     return d_qkv

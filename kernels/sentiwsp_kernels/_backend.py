@@ -1,4 +1,4 @@
-"""Chooses between an op's two forms, registers it with PyTorch and launches its kernels."""
+"""Chooses between an op's two implementations, registers it with PyTorch and launches its kernels."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LIBRARY = torch.library.Library("sentiwsp", "DEF")
 
 
 def form_for(device: torch.device) -> str:
-    """The form that ops take on `device`: "triton" or "reference"."""
+    """The implementation that ops take on `device`: "triton" or "reference"."""
     choice = os.environ.get("SENTIWSP_KERNELS") or "auto"
     if choice == "auto":
         return "triton" if HAS_TRITON and device.type == "cuda" else "reference"
@@ -48,14 +48,14 @@ def define(
     reference: Callable[..., Any],
     fake: Callable[..., Any],
 ) -> Any:
-    """Registers `torch.ops.sentiwsp.<name>`. Both forms get contiguous tensors and no autocast."""
+    """Registers `torch.ops.sentiwsp.<name>`. Both implementations get contiguous tensors and no autocast."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def run(*args: Any) -> Any:
         device = args[0].device
-        form = triton if form_for(device) == "triton" else reference
+        implementation = triton if form_for(device) == "triton" else reference
         with without_autocast(device):
-            return form(*[a.contiguous() if isinstance(a, Tensor) else a for a in args])
+            return implementation(*[a.contiguous() if isinstance(a, Tensor) else a for a in args])
 
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"sentiwsp::{name}", fake, lib=_LIBRARY)

@@ -19,10 +19,14 @@ from torch import Tensor
 
 from ._backend import differentiable
 
+_GPU_SCORES = (
+    2**27
+)  # 256 MiB in bf16: little of a GPU's memory, and 4,000 rows of BERT's vocabulary.
+
 
 def chunk_rows(columns: int, device: torch.device, cpu_scores: int) -> int:
     """Rows a chunk: enough for full-speed products, and a multiple of 128."""
-    scores = cpu_scores if device.type == "cpu" else 2**27
+    scores = cpu_scores if device.type == "cpu" else _GPU_SCORES
     return max(scores // max(columns, 1) // 128, 1) * 128
 
 
@@ -51,15 +55,19 @@ def wants_grads(reduction: str, *tensors: Tensor | None) -> bool:
     return reduction != "none" and tracked and torch.is_grad_enabled()
 
 
+def _gradients(results: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    *_, d_first, d_second, d_third = results
+    return d_first, d_second, d_third
+
+
 def with_gradient(op: Any) -> Any:
     def setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
-        ctx.with_grads = inputs[-1]
-        arguments = inputs[:-3]
+        *arguments, _row_weights, _summed, ctx.with_grads = inputs
         ctx.constants = [None if isinstance(a, Tensor) else a for a in arguments]
         tensors = [a if isinstance(a, Tensor) else None for a in arguments]
-        ctx.save_for_backward(*(output[-3:] if ctx.with_grads else tensors))
+        ctx.save_for_backward(*(_gradients(output) if ctx.with_grads else tensors))
 
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         grads, scale = ctx.saved_tensors, upstream
@@ -69,7 +77,7 @@ def with_gradient(op: Any) -> Any:
             scale = upstream.abs().amax() if upstream.numel() else upstream.sum()
             weights = (upstream / scale.clamp_min(1e-30)).expand(arguments[0].shape[0])
             with torch.no_grad():
-                grads = op(*arguments, weights, True, True)[-3:]
+                grads = _gradients(op(*arguments, weights, True, True))
         needed = ctx.needs_input_grad
         grads = [scaled(g, scale) if need else None for g, need in zip(grads, needed, strict=False)]
         return (*grads, *[None] * len(ctx.constants))

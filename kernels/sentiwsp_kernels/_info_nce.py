@@ -25,9 +25,14 @@ _BLOCK = 2048  # The most values of one row that the loss kernel holds at once.
 
 @jit
 def _unit_kernel(
-    x: tl.tensor, unit: tl.tensor, inverse: tl.tensor, count: tl.tensor, width: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    unit: tl.tensor,
+    inverse: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     at = rows[:, None] * width + tl.arange(0, COLUMNS)[None, :]
     tile = (rows < count)[:, None] & (tl.arange(0, COLUMNS) < width)[None, :]
@@ -40,9 +45,17 @@ def _unit_kernel(
 
 @jit
 def _unit_backward_kernel(
-    grad: tl.tensor, unit: tl.tensor, inverse: tl.tensor, scale: tl.tensor, out: tl.tensor, along: tl.tensor,
-    count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    grad: tl.tensor,
+    unit: tl.tensor,
+    inverse: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    along: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     at = rows[:, None] * width + tl.arange(0, COLUMNS)[None, :]
     tile = (rows < count)[:, None] & (tl.arange(0, COLUMNS) < width)[None, :]
@@ -57,11 +70,24 @@ def _unit_backward_kernel(
 
 @jit
 def _score_kernel(
-    queries: tl.tensor, candidates: tl.tensor, query_inverse: tl.tensor, candidate_inverse: tl.tensor, scale: tl.tensor,
-    ids: tl.tensor, scores: tl.tensor, partial: tl.tensor, positive: tl.tensor,
-    count: tl.tensor, pool: tl.tensor, stride: tl.tensor, first: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+    queries: tl.tensor,
+    candidates: tl.tensor,
+    query_inverse: tl.tensor,
+    candidate_inverse: tl.tensor,
+    scale: tl.tensor,
+    ids: tl.tensor,
+    scores: tl.tensor,
+    partial: tl.tensor,
+    positive: tl.tensor,
+    count: tl.tensor,
+    pool: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
     # The grid is flat, since CUDA allows only 65,535 programs along a second axis.
     row_tiles = tl.cdiv(count, ROWS)
     tile = tl.program_id(0) // row_tiles
@@ -102,9 +128,17 @@ def _score_kernel(
 
 @jit
 def _loss_kernel(
-    partial: tl.tensor, positive: tl.tensor, losses: tl.tensor, scores: tl.tensor, slopes: tl.tensor,
-    tiles: tl.tensor, stride: tl.tensor, first: tl.tensor, TILES: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    partial: tl.tensor,
+    positive: tl.tensor,
+    losses: tl.tensor,
+    scores: tl.tensor,
+    d_scores: tl.tensor,
+    tiles: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    TILES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     peak = tl.full((), -1e30, tl.float32)
     total = tl.zeros((), tl.float32)
@@ -120,8 +154,8 @@ def _loss_kernel(
         for start in range(0, stride, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             p = tl.exp(tl.load(scores + row * stride + columns, columns < stride, -1e30) - log_sum)
-            slope = p - tl.where(columns == first + row, 1.0, 0.0)
-            tl.store(slopes + row * stride + columns, slope, columns < stride)
+            derivative = p - tl.where(columns == first + row, 1.0, 0.0)
+            tl.store(d_scores + row * stride + columns, derivative, columns < stride)
 
 
 @dataclass
@@ -179,18 +213,45 @@ def _rows_triton(
     stride = tiles * side
     parts, positive, losses = (scale.new_empty(s) for s in ((count, tiles), count, count))
     scores = scale.new_empty(count, stride) if with_grads else None
-    slopes = q.raw.new_empty(count, stride) if with_grads else None
+    d_scores = q.raw.new_empty(count, stride) if with_grads else None
     launch(
-        _score_kernel, (cdiv(count, side) * tiles,), q.raw, c.raw, q.inverse, c.inverse, scale,
-        ids, scores, parts, positive, count, pool, stride, first,
-        WIDTH=width, ROWS=side, COLUMNS=side, DEPTH=128 // q.raw.element_size(),
-        num_warps=8 if large else 4, num_stages=3,
-    )  # fmt: skip
+        _score_kernel,
+        (cdiv(count, side) * tiles,),
+        q.raw,
+        c.raw,
+        q.inverse,
+        c.inverse,
+        scale,
+        ids,
+        scores,
+        parts,
+        positive,
+        count,
+        pool,
+        stride,
+        first,
+        WIDTH=width,
+        ROWS=side,
+        COLUMNS=side,
+        DEPTH=128 // q.raw.element_size(),
+        num_warps=8 if large else 4,
+        num_stages=3,
+    )
     launch(
-        _loss_kernel, (count,), parts, positive, losses, scores, slopes, tiles, stride, first,
-        TILES=min(power_of_two(tiles), _BLOCK), BLOCK=min(power_of_two(stride), _BLOCK),
-    )  # fmt: skip
-    return losses, None if slopes is None else slopes[:, :pool]
+        _loss_kernel,
+        (count,),
+        parts,
+        positive,
+        losses,
+        scores,
+        d_scores,
+        tiles,
+        stride,
+        first,
+        TILES=min(power_of_two(tiles), _BLOCK),
+        BLOCK=min(power_of_two(stride), _BLOCK),
+    )
+    return losses, None if d_scores is None else d_scores[:, :pool]
 
 
 def _rows_reference(
@@ -217,11 +278,19 @@ def _rows_reference(
 
 
 def _by_chunks(
-    to_unit: Callable[[Tensor], _Vectors], row_pass: Callable[..., Any],
+    to_unit: Callable[[Tensor], _Vectors],
+    row_pass: Callable[..., Any],
     from_unit: Callable[..., tuple[Tensor, Tensor]],
-    queries: Tensor, candidates: Tensor, scale: Tensor, ids: Tensor | None, first: int, cosine: bool,
-    row_weights: Tensor | None, summed: bool, with_grads: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    queries: Tensor,
+    candidates: Tensor,
+    scale: Tensor,
+    ids: Tensor | None,
+    first: int,
+    cosine: bool,
+    row_weights: Tensor | None,
+    summed: bool,
+    with_grads: bool,
+) -> tuple[Tensor, ...]:
     q, c = (to_unit(x) if cosine else _Vectors(x, x, None) for x in (queries, candidates))
     step = _chunked.chunk_rows(len(candidates), queries.device, 2**24)
     losses = scale.new_empty(len(queries))
@@ -229,15 +298,15 @@ def _by_chunks(
     for start in range(0, len(queries), step):
         rows = slice(start, start + step)
         chunk = q[rows]
-        losses[rows], slopes = row_pass(chunk, c, scale, ids, first + start, with_grads)
+        losses[rows], d_scores = row_pass(chunk, c, scale, ids, first + start, with_grads)
         if not with_grads:
             continue
-        torch.mm(slopes, c.unit, out=d_queries[rows])
+        torch.mm(d_scores, c.unit, out=d_queries[rows])
         unit = chunk.unit
         if row_weights is not None:
             d_queries[rows] *= row_weights[rows, None]
             unit = (unit * row_weights[rows, None]).to(unit.dtype)
-        d_candidates = _chunked.add_product(d_candidates, slopes.T, unit)
+        d_candidates = _chunked.add_product(d_candidates, d_scores.T, unit)
     loss = losses.sum() if summed else losses
     if d_candidates is None:
         return loss, *_blank_grads(queries, candidates, scale, with_grads)

@@ -19,10 +19,20 @@ BETAS = 0.9, 0.999
 
 @jit
 def _kernel(
-    weights: tl.tensor, grads: tl.tensor, first: tl.tensor, second: tl.tensor, copy: tl.tensor, control: tl.tensor,
-    count: tl.tensor, lr_scale: tl.tensor, decay: tl.tensor, eps: tl.tensor,
-    BETA1: tl.constexpr, BETA2: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    weights: tl.tensor,
+    grads: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    copy: tl.tensor,
+    control: tl.tensor,
+    count: tl.tensor,
+    lr_scale: tl.tensor,
+    decay: tl.tensor,
+    eps: tl.tensor,
+    BETA1: tl.constexpr,
+    BETA2: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
     lr, step = tl.load(control) * lr_scale, tl.load(control + 1)
@@ -45,9 +55,14 @@ def _kernel(
 
 
 def adamw_step(
-    state: tuple[Tensor, Tensor, Tensor, Tensor], copy: Tensor | None, control: Tensor,
-    *, lr_scale: float, decay: float, eps: float,
-) -> None:  # fmt: skip
+    state: tuple[Tensor, Tensor, Tensor, Tensor],
+    copy: Tensor | None,
+    control: Tensor,
+    *,
+    lr_scale: float,
+    decay: float,
+    eps: float,
+) -> None:
     """Updates `state`, the flat fp32 weights, gradients and two moments, in place.
 
     `control` holds on the device: the lr, the step from 1, what to divide the gradients by, and a
@@ -56,9 +71,19 @@ def adamw_step(
     weights = state[0]
     if form_for(weights.device) == "triton":
         launch(
-            _kernel, (cdiv(len(weights), 1024),), *state, copy, control, len(weights),
-            lr_scale, decay, eps, BETA1=BETAS[0], BETA2=BETAS[1], BLOCK=1024,
-        )  # fmt: skip
+            _kernel,
+            (cdiv(len(weights), 1024),),
+            *state,
+            copy,
+            control,
+            len(weights),
+            lr_scale,
+            decay,
+            eps,
+            BETA1=BETAS[0],
+            BETA2=BETAS[1],
+            BLOCK=1024,
+        )
         return
     lr, step, divisor, skip = control.unbind()
     lr = lr * lr_scale
@@ -66,10 +91,22 @@ def adamw_step(
     for start in range(0, len(weights), size):
         w, g, m, v = (t[start : start + size] for t in state)
         torch._fused_adamw_(
-            [w], [g], [m], [v], [], [step], lr=lr, beta1=BETAS[0], beta2=BETAS[1],
-            weight_decay=decay, eps=eps, amsgrad=False, maximize=False,
-            grad_scale=divisor, found_inf=skip,
-        )  # fmt: skip
+            [w],
+            [g],
+            [m],
+            [v],
+            [],
+            [step],
+            lr=lr,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
+            weight_decay=decay,
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=divisor,
+            found_inf=skip,
+        )
         if copy is not None:
             copy[start : start + size] = w
         g.zero_()

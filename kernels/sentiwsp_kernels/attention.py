@@ -28,9 +28,15 @@ def _forward_reference(
 
 
 def _backward_reference(
-    qkv: Tensor, offsets: Tensor, keys: Tensor | None, out: Tensor, log_sums: Tensor,
-    upstream: Tensor, site: int, p: float,
-) -> Tensor:  # fmt: skip
+    qkv: Tensor,
+    offsets: Tensor,
+    keys: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    upstream: Tensor,
+    site: int,
+    p: float,
+) -> Tensor:
     _, kept = reference.forward(qkv, offsets, keys, site, p, keep=True)
     return reference.backward(upstream, offsets, kept, p)
 
@@ -66,7 +72,7 @@ _apply = differentiable(_forward, _save, _differentiate)
 
 
 class _KeepProbabilities(torch.autograd.Function):
-    """The PyTorch form without its second forward pass.
+    """The PyTorch implementation without its second forward pass.
 
     The probabilities' shapes depend on the data, so a registered op cannot hand them on.
     """

@@ -1,4 +1,4 @@
-"""Keyed dropout, the same in both forms.
+"""Keyed dropout, the same in both implementations.
 
     keep[row, column] = int32(keys[row] * hash(site, column)) >= threshold(p)
 

@@ -18,9 +18,16 @@ _ROWS, _COLUMNS = 16, 128
 
 @jit
 def _kernel(
-    table: tl.tensor, sorted_ids: tl.tensor, order: tl.tensor, rows: tl.tensor,
-    count: tl.tensor, width: tl.tensor, skip: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor,
+    sorted_ids: tl.tensor,
+    order: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    skip: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     start = tl.program_id(0)
     own = tl.load(sorted_ids + start)
     if (own != tl.load(sorted_ids + start - 1, start > 0, -1)) & (own != skip):
@@ -43,9 +50,17 @@ def add_rows(table: Tensor, ids: Tensor, rows: Tensor, skip: int | None = None) 
     if form_for(table.device) == "triton":
         count, width = rows.shape
         launch(
-            _kernel, (count, cdiv(width, _COLUMNS)), table, *torch.sort(ids, stable=True),
-            rows.contiguous(), count, width, -1 if skip is None else skip, ROWS=_ROWS, COLUMNS=_COLUMNS,
-        )  # fmt: skip
+            _kernel,
+            (count, cdiv(width, _COLUMNS)),
+            table,
+            *torch.sort(ids, stable=True),
+            rows.contiguous(),
+            count,
+            width,
+            -1 if skip is None else skip,
+            ROWS=_ROWS,
+            COLUMNS=_COLUMNS,
+        )
         return
     if skip is not None:
         rows = rows * (ids != skip)[:, None].float()

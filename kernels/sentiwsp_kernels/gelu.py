@@ -19,9 +19,16 @@ _ROWS, _COLUMNS = 16, 128
 
 @jit
 def _kernel(
-    x: tl.tensor, bias: tl.tensor, upstream: tl.tensor, out: tl.tensor, partial: tl.tensor,
-    count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    bias: tl.tensor,
+    upstream: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     """The forward pass, or with `upstream` the backward pass."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     b = tl.load(bias + columns, columns < width, 0.0).to(tl.float32)
@@ -35,8 +42,8 @@ def _kernel(
         if upstream is None:
             tl.store(out + at, z * below, tile)
         else:
-            slope = below + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
-            dz = tl.load(upstream + at, tile, 0.0).to(tl.float32) * slope
+            derivative = below + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
+            dz = tl.load(upstream + at, tile, 0.0).to(tl.float32) * derivative
             tl.store(out + at, dz, tile)
             d_bias += dz
     if upstream is not None:

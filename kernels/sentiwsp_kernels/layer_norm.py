@@ -19,10 +19,24 @@ from .gelu import column_sums
 
 @jit
 def _forward_kernel(
-    x: tl.tensor, residual: tl.tensor, x_bias: tl.tensor, weight: tl.tensor, bias: tl.tensor, keys: tl.tensor,
-    out: tl.tensor, total: tl.tensor, stats: tl.tensor, count: tl.tensor, width: tl.tensor,
-    site: tl.tensor, cut: tl.tensor, gain: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    residual: tl.tensor,
+    x_bias: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    keys: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    stats: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    site: tl.tensor,
+    cut: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
     inside, real = rows < count, columns < width
@@ -49,10 +63,22 @@ def _forward_kernel(
 
 @jit
 def _backward_kernel(
-    upstream: tl.tensor, total: tl.tensor, stats: tl.tensor, weight: tl.tensor, keys: tl.tensor,
-    dx: tl.tensor, d_residual: tl.tensor, partial: tl.tensor, count: tl.tensor, width: tl.tensor,
-    site: tl.tensor, cut: tl.tensor, gain: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    upstream: tl.tensor,
+    total: tl.tensor,
+    stats: tl.tensor,
+    weight: tl.tensor,
+    keys: tl.tensor,
+    dx: tl.tensor,
+    d_residual: tl.tensor,
+    partial: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    site: tl.tensor,
+    cut: tl.tensor,
+    gain: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     columns = tl.arange(0, COLUMNS)
     real = columns < width
     w = tl.load(weight + columns, real, 0.0).to(tl.float32)
@@ -94,21 +120,46 @@ def _forward_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _forward_triton(
-    x: Tensor, residual: Tensor, x_bias: Tensor | None, weight: Tensor, bias: Tensor,
-    keys: Tensor | None, site: int, p: float, eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor,
+    x_bias: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    keys: Tensor | None,
+    site: int,
+    p: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
     outputs, tile = _forward_outputs(x), row_tile(x.shape[1], 2048)
     launch(
-        _forward_kernel, (cdiv(len(x), tile["ROWS"]),), x, residual, x_bias, weight, bias, keys,
-        *outputs, *x.shape, site, threshold(p), 1 / (1 - p), eps, **tile,
-    )  # fmt: skip
+        _forward_kernel,
+        (cdiv(len(x), tile["ROWS"]),),
+        x,
+        residual,
+        x_bias,
+        weight,
+        bias,
+        keys,
+        *outputs,
+        *x.shape,
+        site,
+        threshold(p),
+        1 / (1 - p),
+        eps,
+        **tile,
+    )
     return outputs
 
 
 def _backward_triton(
-    upstream: Tensor, total: Tensor, stats: Tensor, weight: Tensor,
-    keys: Tensor | None, site: int, p: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    upstream: Tensor,
+    total: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    keys: Tensor | None,
+    site: int,
+    p: float,
+) -> tuple[Tensor, Tensor, Tensor]:
     # Three running sums a value: half the usual values to a thread keeps them in registers.
     tile = row_tile(total.shape[1], 2048)
     tile["num_warps"] = min(2 * tile["num_warps"], 16)
@@ -116,9 +167,22 @@ def _backward_triton(
     dx, d_residual = torch.empty_like(total), torch.empty_like(total)
     partial = stats.new_empty(programs, 3, len(weight))
     launch(
-        _backward_kernel, (programs,), upstream, total, stats, weight, keys, dx, d_residual,
-        partial, *total.shape, site, threshold(p), 1 / (1 - p), **tile,
-    )  # fmt: skip
+        _backward_kernel,
+        (programs,),
+        upstream,
+        total,
+        stats,
+        weight,
+        keys,
+        dx,
+        d_residual,
+        partial,
+        *total.shape,
+        site,
+        threshold(p),
+        1 / (1 - p),
+        **tile,
+    )
     return dx, d_residual, partial.sum(0)
 
 
@@ -132,9 +196,16 @@ def _norm_dtype(x: Tensor) -> torch.dtype:
 
 
 def _forward_reference(
-    x: Tensor, residual: Tensor, x_bias: Tensor | None, weight: Tensor, bias: Tensor,
-    keys: Tensor | None, site: int, p: float, eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor,
+    x_bias: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    keys: Tensor | None,
+    site: int,
+    p: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
     if x_bias is not None:
         x = x + x_bias.to(x.dtype)
     if keys is None:
@@ -148,9 +219,14 @@ def _forward_reference(
 
 
 def _backward_reference(
-    upstream: Tensor, total: Tensor, stats: Tensor, weight: Tensor,
-    keys: Tensor | None, site: int, p: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    upstream: Tensor,
+    total: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    keys: Tensor | None,
+    site: int,
+    p: float,
+) -> tuple[Tensor, Tensor, Tensor]:
     dtype, w, mean, rstd = _norm_dtype(total), weight.float(), stats[0, :, None], stats[1, :, None]
     # The CPU's LayerNorm sums its weights' gradients in the values' dtype, so those are taken here.
     d = torch.ops.aten.native_layer_norm_backward(

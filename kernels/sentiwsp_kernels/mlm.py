@@ -21,6 +21,9 @@ from . import _chunked
 from ._arguments import INTEGERS, check, check_reduction, check_rows, product_dtype
 from ._backend import cdiv, define, jit, launch, power_of_two, tl
 
+# Every chunk adds to the gradient of the whole table, so a chunk needs about 1,000 rows of BERT's
+# vocabulary before its products outweigh that.
+_CPU_LOGITS = 2**25
 _BUCKET = 128  # The PyTorch sampler finds the bucket first, so it never sums along a whole row.
 
 
@@ -37,10 +40,18 @@ def _load_logits(
 
 @jit
 def _row_kernel(
-    logits: tl.tensor, bias: tl.tensor, labels: tl.tensor, uniform: tl.tensor, losses: tl.tensor, samples: tl.tensor,
-    vocabulary: tl.tensor, stride: tl.tensor, ignore_index: tl.tensor,
-    WITH_GRADS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    logits: tl.tensor,
+    bias: tl.tensor,
+    labels: tl.tensor,
+    uniform: tl.tensor,
+    losses: tl.tensor,
+    samples: tl.tensor,
+    vocabulary: tl.tensor,
+    stride: tl.tensor,
+    ignore_index: tl.tensor,
+    WITH_GRADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     index = tl.program_id(0).to(tl.int64)
     row = logits + index * stride
     label = tl.load(labels + index)
@@ -73,8 +84,8 @@ def _row_kernel(
             sample = tl.max(tl.where((before <= draw) & (e > 0), columns, 0))
         seen += mass
         if WITH_GRADS:
-            slope = e * (1 / total) - tl.where(columns == label, 1.0, 0.0)
-            tl.store(row + columns, tl.where(counted, slope, 0.0), columns < stride)
+            derivative = e * (1 / total) - tl.where(columns == label, 1.0, 0.0)
+            tl.store(row + columns, tl.where(counted, derivative, 0.0), columns < stride)
     tl.store(samples + index, sample)
 
 
@@ -87,9 +98,15 @@ def _draw(mass: Tensor, draw: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _rows_reference(
-    logits: Tensor, bias: Tensor | None, labels: Tensor, uniform: Tensor,
-    losses: Tensor, samples: Tensor, ignore_index: int, with_grads: bool,
-) -> None:  # fmt: skip
+    logits: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    uniform: Tensor,
+    losses: Tensor,
+    samples: Tensor,
+    ignore_index: int,
+    with_grads: bool,
+) -> None:
     count, vocabulary = logits.shape
     counted, safe = labels != ignore_index, labels.clamp(0, vocabulary - 1)[:, None].long()
     unknown = counted & (safe[:, 0] != labels)
@@ -123,42 +140,56 @@ def _rows_reference(
 
 
 def _by_chunks(
-    row_pass: Callable[..., None], hidden: Tensor, weight: Tensor, labels: Tensor, uniform: Tensor,
-    ignore_index: int, row_weights: Tensor | None, summed: bool, with_grads: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    row_pass: Callable[..., None],
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    uniform: Tensor,
+    ignore_index: int,
+    row_weights: Tensor | None,
+    summed: bool,
+    with_grads: bool,
+) -> tuple[Tensor, ...]:
     count, columns = len(hidden), len(weight)
     losses, samples = uniform.new_empty(count), uniform.new_empty(count, dtype=torch.int64)
     d_hidden = hidden.new_empty(hidden.shape if with_grads else 0)
     d_weight, d_bias = None, uniform.new_zeros(columns if with_grads else 0)
-    step = _chunked.chunk_rows(columns, hidden.device, 2**25)
+    step = _chunked.chunk_rows(columns, hidden.device, _CPU_LOGITS)
     buffer = hidden.new_empty(min(step, count), columns)
     for start in range(0, count, step):
         rows = slice(start, start + step)
         h = hidden[rows]
-        slopes = torch.mm(h, weight.T, out=buffer[: len(h)])
-        row_pass(slopes, labels[rows], uniform[rows], losses[rows], samples[rows])
+        d_logits = torch.mm(h, weight.T, out=buffer[: len(h)])
+        row_pass(d_logits, labels[rows], uniform[rows], losses[rows], samples[rows])
         if not with_grads:
             continue
-        torch.mm(slopes, weight, out=d_hidden[rows])
+        torch.mm(d_logits, weight, out=d_hidden[rows])
         # An ignored row's gradient is zero, but zero times a NaN in its state would be NaN.
         h = h.masked_fill(labels[rows, None] == ignore_index, 0)
         if row_weights is None:
-            d_bias += slopes.sum(0, dtype=torch.float32)
+            d_bias += d_logits.sum(0, dtype=torch.float32)
         else:
             w = row_weights[rows, None]
             d_hidden[rows] *= w
-            d_bias += (w.T.to(h.dtype) @ slopes)[0]
+            d_bias += (w.T.to(h.dtype) @ d_logits)[0]
             h = (h * w).to(h.dtype)
-        d_weight = _chunked.add_product(d_weight, slopes.T, h)
+        d_weight = _chunked.add_product(d_weight, d_logits.T, h)
     if d_weight is None:
         d_weight = weight.new_zeros(weight.shape if with_grads else 0)
     return losses.sum() if summed else losses, samples, d_hidden, d_weight, d_bias
 
 
 def _triton(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, uniform: Tensor,
-    ignore_index: int, row_weights: Tensor | None, summed: bool, with_grads: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    uniform: Tensor,
+    ignore_index: int,
+    row_weights: Tensor | None,
+    summed: bool,
+    with_grads: bool,
+) -> tuple[Tensor, ...]:
     vocabulary, dtype = len(weight), _chunked.grad_dtype(hidden.dtype)
     if padding := -vocabulary % 64:  # Unaligned rows keep cuBLAS off its fast kernels.
         weight = F.pad(weight, (0, 0, 0, padding))
@@ -166,9 +197,19 @@ def _triton(
 
     def row_pass(logits: Tensor, *rest: Tensor) -> None:
         launch(
-            _row_kernel, (len(logits),), logits, bias, *rest, vocabulary, len(weight), ignore_index,
-            WITH_GRADS=with_grads, BLOCK=min(power_of_two(len(weight)), 4096), num_warps=8, maxnreg=128,
-        )  # fmt: skip
+            _row_kernel,
+            (len(logits),),
+            logits,
+            bias,
+            *rest,
+            vocabulary,
+            len(weight),
+            ignore_index,
+            WITH_GRADS=with_grads,
+            BLOCK=min(power_of_two(len(weight)), 4096),
+            num_warps=8,
+            maxnreg=128,
+        )
 
     loss, samples, d_hidden, d_weight, d_bias = _by_chunks(
         row_pass, hidden, weight, labels, uniform, ignore_index, row_weights, summed, with_grads
@@ -177,9 +218,16 @@ def _triton(
 
 
 def _reference(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, uniform: Tensor,
-    ignore_index: int, row_weights: Tensor | None, summed: bool, with_grads: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    uniform: Tensor,
+    ignore_index: int,
+    row_weights: Tensor | None,
+    summed: bool,
+    with_grads: bool,
+) -> tuple[Tensor, ...]:
     dtype = _chunked.grad_dtype(hidden.dtype)
     bias = None if bias is None else bias.float()
     if with_grads and row_weights is None:  # On a CPU a product sums bf16 rows faster than `sum`.
@@ -203,7 +251,7 @@ def _reference(
 
 
 def _fake(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    rows, (summed, with_grads) = hidden.shape[:1], rest[-2:]
+    rows, (*_, summed, with_grads) = hidden.shape[:1], rest
     dtype = _chunked.grad_dtype(hidden.dtype)
     return (
         hidden.new_empty(() if summed else rows, dtype=torch.float32),
@@ -239,7 +287,7 @@ def mlm_loss_and_sample(
 
     `hidden` is `[..., H]`, `weight` `[V, H]`, `bias` `[V]` or None, and `labels` `[...]`. An ignored
     position adds no loss but is still sampled, so select the masked positions first. Any other label
-    outside the vocabulary raises in the PyTorch form on a CPU, and elsewhere makes the loss NaN.
+    outside the vocabulary raises in the PyTorch implementation on a CPU, and elsewhere makes the loss NaN.
     `uniform` `[...]`, in [0, 1], replaces the draws from torch's generator.
     """
     width, shape, device = check_rows("hidden", hidden), hidden.shape[:-1], hidden.device
@@ -254,10 +302,16 @@ def mlm_loss_and_sample(
     check("uniform", uniform, shape, device, (torch.float32,))
     dtype = product_dtype(hidden, weight)
     loss, samples, *_ = _apply(
-        hidden.reshape(-1, width).to(dtype), weight.to(dtype), bias, labels.reshape(-1),
-        uniform.reshape(-1), ignore_index, None, reduction != "none",
+        hidden.reshape(-1, width).to(dtype),
+        weight.to(dtype),
+        bias,
+        labels.reshape(-1),
+        uniform.reshape(-1),
+        ignore_index,
+        None,
+        reduction != "none",
         _chunked.wants_grads(reduction, hidden, weight, bias),
-    )  # fmt: skip
+    )
     if reduction == "none":
         loss = loss.view(shape)
     elif reduction == "mean":

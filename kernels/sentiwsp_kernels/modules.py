@@ -81,7 +81,14 @@ class InfoNCELoss(nn.Module):
         negative_ids: Tensor | None = None,
     ) -> Tensor:
         return info_nce(
-            queries, positives, negatives, temperature=self.temperature, reduction=self.reduction,
-            similarity=self.similarity, symmetric=self.symmetric, gather=self.gather,
-            positive_ids=positive_ids, negative_ids=negative_ids,
-        )  # fmt: skip
+            queries,
+            positives,
+            negatives,
+            temperature=self.temperature,
+            reduction=self.reduction,
+            similarity=self.similarity,
+            symmetric=self.symmetric,
+            gather=self.gather,
+            positive_ids=positive_ids,
+            negative_ids=negative_ids,
+        )

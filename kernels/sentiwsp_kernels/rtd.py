@@ -20,10 +20,20 @@ from ._chunked import grad_dtype
 
 @jit
 def _forward_kernel(
-    hidden: tl.tensor, weight: tl.tensor, bias: tl.tensor, replaced: tl.tensor, mask: tl.tensor,
-    losses: tl.tensor, logits: tl.tensor, slopes: tl.tensor, partial: tl.tensor, count: tl.tensor, width: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    replaced: tl.tensor,
+    mask: tl.tensor,
+    losses: tl.tensor,
+    logits: tl.tensor,
+    d_logits: tl.tensor,
+    partial: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
     inside = rows < count
@@ -37,7 +47,7 @@ def _forward_kernel(
         counted = tl.load(mask + rows, inside, 0) != 0
     loss = tl.where(counted, tl.maximum(z, 0.0) - y * z + tl.log(1 + tl.exp(-tl.abs(z))), 0.0)
     tl.store(logits + rows, z, inside)
-    tl.store(slopes + rows, tl.where(counted, tl.sigmoid(z) - y, 0.0), inside)
+    tl.store(d_logits + rows, tl.where(counted, tl.sigmoid(z) - y, 0.0), inside)
     if partial is not None:
         tl.store(partial + tl.program_id(0), tl.sum(loss))
     else:
@@ -46,10 +56,18 @@ def _forward_kernel(
 
 @jit
 def _backward_kernel(
-    hidden: tl.tensor, weight: tl.tensor, slopes: tl.tensor, upstream: tl.tensor, upstream_stride: tl.tensor,
-    d_hidden: tl.tensor, partial: tl.tensor, count: tl.tensor, width: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    d_logits: tl.tensor,
+    upstream: tl.tensor,
+    upstream_stride: tl.tensor,
+    d_hidden: tl.tensor,
+    partial: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
     columns = tl.arange(0, COLUMNS)
     w = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -57,7 +75,7 @@ def _backward_kernel(
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)
         inside = rows < count
-        dz = tl.load(slopes + rows, inside, 0.0)
+        dz = tl.load(d_logits + rows, inside, 0.0)
         dz *= tl.load(upstream + rows * upstream_stride, inside, 0.0)
         at = rows[:, None] * width + columns[None, :]
         tile = inside[:, None] & (columns < width)[None, :]
@@ -82,25 +100,47 @@ def _forward_triton(
     tile = row_tile(width, 4096)
     programs = cdiv(count, tile["ROWS"])
     out = hidden.new_empty(programs if summed else count, dtype=torch.float32)
-    logits, slopes = out.new_empty(count), out.new_empty(count)
+    logits, d_logits = out.new_empty(count), out.new_empty(count)
     launch(
-        _forward_kernel, (programs,), hidden, weight, bias, replaced, mask,
-        out, logits, slopes, out if summed else None, count, width, **tile,
-    )  # fmt: skip
-    return out.sum() if summed else out, logits, slopes
+        _forward_kernel,
+        (programs,),
+        hidden,
+        weight,
+        bias,
+        replaced,
+        mask,
+        out,
+        logits,
+        d_logits,
+        out if summed else None,
+        count,
+        width,
+        **tile,
+    )
+    return out.sum() if summed else out, logits, d_logits
 
 
 def _backward_triton(
-    hidden: Tensor, weight: Tensor, slopes: Tensor, upstream: Tensor
+    hidden: Tensor, weight: Tensor, d_logits: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor]:
     count, width = hidden.shape
     tile = row_tile(width, 4096)
     programs = reducing_programs(cdiv(count, tile["ROWS"]))
-    d_hidden, partial = torch.empty_like(hidden), slopes.new_empty(programs, width + 1)
+    d_hidden, partial = torch.empty_like(hidden), d_logits.new_empty(programs, width + 1)
     launch(
-        _backward_kernel, (programs,), hidden, weight, slopes, upstream, upstream.dim(),
-        d_hidden, partial, count, width, **tile,
-    )  # fmt: skip
+        _backward_kernel,
+        (programs,),
+        hidden,
+        weight,
+        d_logits,
+        upstream,
+        upstream.dim(),
+        d_hidden,
+        partial,
+        count,
+        width,
+        **tile,
+    )
     return d_hidden, partial.sum(0)
 
 
@@ -115,16 +155,16 @@ def _forward_reference(
     dtype, y = grad_dtype(hidden.dtype), replaced.float()
     logits = F.linear(hidden.to(dtype), weight.to(dtype))[:, 0].float().add_(bias)
     losses = F.binary_cross_entropy_with_logits(logits, y, reduction="none")
-    slopes = logits.sigmoid().sub_(y)
+    d_logits = logits.sigmoid().sub_(y)
     if mask is not None:
-        losses, slopes = losses.where(mask, 0.0), slopes.where(mask, 0.0)
-    return losses.sum() if summed else losses, logits, slopes
+        losses, d_logits = losses.where(mask, 0.0), d_logits.where(mask, 0.0)
+    return losses.sum() if summed else losses, logits, d_logits
 
 
 def _backward_reference(
-    hidden: Tensor, weight: Tensor, slopes: Tensor, upstream: Tensor
+    hidden: Tensor, weight: Tensor, d_logits: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor]:
-    dtype, dz = grad_dtype(hidden.dtype), slopes * upstream
+    dtype, dz = grad_dtype(hidden.dtype), d_logits * upstream
     column = dz.to(dtype)[:, None]
     d_weight = column.T @ hidden.to(dtype) if hidden.is_cpu else None
     # Zero times a NaN in a masked row is NaN. A CPU can look first, and so save a pass over the rows.
@@ -149,11 +189,11 @@ _forward = define(
     fake=_forward_fake,
 )
 _backward = define(
-    "rtd_loss_backward(Tensor hidden, Tensor weight, Tensor slopes, Tensor upstream)"
+    "rtd_loss_backward(Tensor hidden, Tensor weight, Tensor d_logits, Tensor upstream)"
     " -> (Tensor, Tensor)",
     triton=_backward_triton,
     reference=_backward_reference,
-    fake=lambda h, w, slopes, _: (h.new_empty(h.shape), slopes.new_empty(h.shape[1] + 1)),
+    fake=lambda h, w, d_logits, _: (h.new_empty(h.shape), d_logits.new_empty(h.shape[1] + 1)),
 )
 
 
@@ -173,14 +213,26 @@ _apply = differentiable(_forward, _save, _differentiate)
 
 @overload
 def rtd_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor, replaced: Tensor, *,
-    mask: Tensor | None = ..., reduction: str = ..., return_logits: Literal[False] = ...,
-) -> Tensor: ...  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    replaced: Tensor,
+    *,
+    mask: Tensor | None = ...,
+    reduction: str = ...,
+    return_logits: Literal[False] = ...,
+) -> Tensor: ...
 @overload
 def rtd_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor, replaced: Tensor, *,
-    mask: Tensor | None = ..., reduction: str = ..., return_logits: Literal[True],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    replaced: Tensor,
+    *,
+    mask: Tensor | None = ...,
+    reduction: str = ...,
+    return_logits: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
 def rtd_loss(
     hidden: Tensor,
     weight: Tensor,

@@ -6,7 +6,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from engine.arguments import parse
+from engine.config.arguments import parse
 from engine.errors import UserError
 
 from ..support import ROOT, python, run, start, status
@@ -104,5 +104,8 @@ def test_help_loads_no_torch(command):
 @pytest.mark.parametrize(("size", "batches"), [("base", [512, 256]), ("large", [256, 128])])
 def test_the_papers_configs(size, batches):
     word, sentence, _ = parse(["--config", str(ROOT / f"configs/paper-{size}.toml")])
-    assert [word.batch_size, sentence.batch_size] == batches and word.warmup * word.steps == 1500
-    assert sentence.sentiment_share == [0.2, 0.3]
+    assert [
+        word.training.batch_size,
+        sentence.training.batch_size,
+    ] == batches and word.training.warmup * word.training.steps == 1500
+    assert sentence.sentiment_share == (0.2, 0.3)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import engine
 from engine import evaluate, predict
 from engine.errors import UserError
-from engine.reporting.scores import score
+from engine.tasks.single_label import score
 
 from ..support import metrics, python, run, summary
 

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.options import parse_options
-from engine.arguments import parse
+from engine.config.arguments import parse
 from scripts import gpu_check
 from scripts.gpu_check import Step
 
@@ -107,7 +107,9 @@ def test_every_command_of_the_check_is_one_that_we_accept(on_gpu, tmp_path, monk
     _, checking, timing = gpu_check.plan(on_gpu, tmp_path)
     trained = [parse(step.command[3:])[0] for step in checking if "engine.train" in step.command]
     assert [each.phase for each in trained] == ["word", "sentence", "finetune", "finetune"]
-    assert all(each.precision == "bf16" and not each.no_cuda_graphs for each in trained)
+    assert all(
+        each.compute.precision == "bf16" and not each.compute.no_cuda_graphs for each in trained
+    )
     timed = [parse_options(step.command[3:]).names for step in timing]
     assert timed == [["word"], ["sentence"], ["finetune"]]
     assert [not step.skip for step in checking if "sanitizer" in step.name] == [on_gpu] * 2

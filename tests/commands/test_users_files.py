@@ -6,12 +6,9 @@ import re
 import pytest
 
 from engine import evaluate, predict
-from engine.data.files import Reading
-from engine.data.sources import find_source
 from engine.errors import UserError
-from engine.settings import Settings
 
-from ..support import CASES, python, run, summary
+from ..support import CASES, documents_of, python, request_for, run, summary
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +54,7 @@ def test_a_model_remembers_its_columns(model, capsys):
     ],
 )
 def test_prediction_and_pretraining_read_the_same_texts(name, model, capsys):
-    documents = list(find_source(Settings(data=str(CASES / name)), Reading(note=str)).documents())
+    documents = documents_of(request_for(data=str(CASES / name)))
     rows, _ = predicted(capsys, model, "--input", CASES / name)
     assert [next(iter(row.values())) for row in rows] == documents
     assert [row["label"] is not None for row in rows] == [bool(text) for text in documents]

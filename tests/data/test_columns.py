@@ -2,13 +2,11 @@
 
 import pytest
 
-from engine.data.files import Reading
-from engine.data.labelled import held_out_tables, read_examples
-from engine.data.splits import load_splits
+from engine.data.files.opening import Reading
+from engine.data.labelled.examples import held_out_tables, read_examples
 from engine.errors import UserError
-from engine.settings import Settings
 
-from ..support import CASES
+from ..support import CASES, splits_of
 
 TEXTS = [
     f"The {thing} was {how} this time."
@@ -18,9 +16,8 @@ TEXTS = [
 TWO = ["positive", "negative"] * 12
 
 
-def splits_of(path, said=None, **how):
-    settings = Settings(train=str(path), **how)
-    return load_splits(settings, Reading.of(settings, (said if said is not None else []).append))
+def splits_in(path, said=None, **how):
+    return splits_of((said if said is not None else []).append, train=str(path), **how)
 
 
 def chosen(path, **how):
@@ -56,21 +53,47 @@ def test_content_decides_and_the_choice_is_printed(name, text, label, capsys):
 @pytest.mark.parametrize(
     ("columns", "expected"),
     [
-        ({"Id": range(24), "ProductId": ["A1", "B2"] * 12, "Score": [5, 1, 3] * 8, "Text": TEXTS}, "Text Score"),
-        ({"airline_sentiment": TWO, "airline": ["Air One", "Sky"] * 12, "text": TEXTS}, "text airline_sentiment"),
-        ({"review": TWO, "when": [f"2020-01-{n + 1:02}" for n in range(24)], "remark": TEXTS}, "remark review"),
-        ({"name": [f"Guest number{n}" for n in range(24)], "said": TEXTS, "ok": [0, 1] * 12}, "said ok"),
-        ({"text": TEXTS, "selected_text": [t[4:16] for t in TEXTS], "sentiment": TWO}, "text sentiment"),
+        (
+            {
+                "Id": range(24),
+                "ProductId": ["A1", "B2"] * 12,
+                "Score": [5, 1, 3] * 8,
+                "Text": TEXTS,
+            },
+            "Text Score",
+        ),
+        (
+            {"airline_sentiment": TWO, "airline": ["Air One", "Sky"] * 12, "text": TEXTS},
+            "text airline_sentiment",
+        ),
+        (
+            {"review": TWO, "when": [f"2020-01-{n + 1:02}" for n in range(24)], "remark": TEXTS},
+            "remark review",
+        ),
+        (
+            {"name": [f"Guest number{n}" for n in range(24)], "said": TEXTS, "ok": [0, 1] * 12},
+            "said ok",
+        ),
+        (
+            {"text": TEXTS, "selected_text": [t[4:16] for t in TEXTS], "sentiment": TWO},
+            "text sentiment",
+        ),
         ({"text": TEXTS, "class": ["first", "second"] * 12, "sentiment": TWO}, "text sentiment"),
         ({"text": TEXTS, "class": TWO, "region": ["north", "south"] * 12}, "text class"),
         ({"text": TEXTS, "target": [0, 1] * 12, "source": ["web", "app"] * 12}, "text target"),
-        ({"text": TEXTS, "target": [t.split()[1] for t in TEXTS], "polarity": TWO}, "text polarity target"),
+        (
+            {"text": TEXTS, "target": [t.split()[1] for t in TEXTS], "polarity": TWO},
+            "text polarity target",
+        ),
         ({"text": TEXTS, "term": [t.split()[1] for t in TEXTS], "label": TWO}, "text label term"),
         ({"text": TEXTS, "aspect": ["food", "service"] * 12, "label": TWO}, "text label aspect"),
-        ({"评论": [f"这家店的第{n}杯茶很好喝" for n in range(24)], "星级": [1, 5] * 12}, "评论 星级"),
+        (
+            {"评论": [f"这家店的第{n}杯茶很好喝" for n in range(24)], "星级": [1, 5] * 12},
+            "评论 星级",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_tables_as_people_have_them(columns, expected, table):
     assert list(chosen(table(**columns)).values()) == expected.split()
 
@@ -97,10 +120,10 @@ def test_a_file_sorted_by_label_is_judged_by_all_its_rows(table):
 
 def test_missing_labels_and_numbers(tmp_path):
     (valid := tmp_path / "valid.csv").write_text("text,label\nNew,none\n")
-    splits = splits_of(CASES / "na-labels.csv", valid=str(valid))
+    splits = splits_in(CASES / "na-labels.csv", valid=str(valid))
     assert splits.labels == ["negative", "None", "positive"] and splits.left_out == {"no label": 8}
-    assert splits_of(CASES / "repeated-header.csv").labels == ["0", "1"]
-    assert splits_of(CASES / "decimal-comma.csv").labels == ["1.5", "3", "4.5", "10"]
+    assert splits_in(CASES / "repeated-header.csv").labels == ["0", "1"]
+    assert splits_in(CASES / "decimal-comma.csv").labels == ["1.5", "3", "4.5", "10"]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +141,7 @@ def test_missing_labels_and_numbers(tmp_path):
 )
 def test_classes(values, labels, table):
     assert (
-        splits_of(table(text=[f"Text number {n}" for n in range(150)], label=values * 75)).labels
+        splits_in(table(text=[f"Text number {n}" for n in range(150)], label=values * 75)).labels
         == labels
     )
 
@@ -137,17 +160,17 @@ def test_classes(values, labels, table):
 def test_what_is_no_class_is_refused_by_name(values, message, table):
     path = table(text=[f"Text number {n}" for n in range(300)], label=values)
     with pytest.raises(UserError, match=f"{message}.*--problem single-label"):
-        splits_of(path)
+        splits_in(path)
     (valid := path.with_name("valid.tsv")).write_text(f"text\tlabel\nNew one\t{values[0]}\n")
-    assert len(splits_of(path, problem="single-label", valid=str(valid)).labels) == len(set(values))
+    assert len(splits_in(path, problem="single-label", valid=str(valid)).labels) == len(set(values))
 
 
 def test_lists_of_labels_and_other_problems_are_refused_by_name(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "Good tea", "labels": ["a", "b"]}\n')
     with pytest.raises(UserError, match="multi-label"):
-        splits_of(path)
+        splits_in(path)
     with pytest.raises(UserError, match="regression, which is not supported"):
-        splits_of(path, problem="regression")
+        splits_in(path, problem="regression")
 
 
 @pytest.mark.parametrize("form", ["parquet", "saved", "saved splits"])
@@ -164,6 +187,6 @@ def test_class_names_are_kept(form, tmp_path):
             train=data, test=data.select([0]).map(lambda _: {"text": "New"})
         )
     data.to_parquet(path) if form == "parquet" else data.save_to_disk(path)
-    splits = splits_of(path)
+    splits = splits_in(path)
     assert splits.labels == ["low", "high"] and splits.left_out == {"no label": 8}
     assert splits.test == ([("New", None, "low")] if form == "saved splits" else [])

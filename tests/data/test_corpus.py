@@ -4,14 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.data import prepare, rebuild
-from engine.data.codes import ID, IN_WORD, SENTIMENT
-from engine.data.corpus import open_corpus
-from engine.data.files import ASSETS
-from engine.data.lexicon import load_lexicon
-from engine.data.sentences import Recipe, SentenceCoder, sentence_splitter
+from engine.data import rebuild
+from engine.data.corpus import prepare
+from engine.data.corpus.codes import ID, IN_WORD, SENTIMENT
+from engine.data.corpus.corpus import open_corpus
+from engine.data.corpus.lexicon import load_lexicon
+from engine.data.corpus.sentences import Recipe, SentenceCoder, sentence_splitter
+from engine.data.files.opening import ASSETS
 from engine.data.tokenizer import Tokenizer
-from engine.settings import Settings
+
+from ..support import request_for
 
 BUNDLED = Tokenizer.bundled()
 
@@ -19,7 +21,9 @@ BUNDLED = Tokenizer.bundled()
 def corpus_of(path, tokenizer=BUNDLED, **settings):
     said = []
     corpus = open_corpus(
-        Settings(data=str(path), **{"max_length": 128} | settings), tokenizer, said.append
+        request_for(data=str(path), **{"max_length": 128} | settings).corpus_request(),
+        tokenizer,
+        said.append,
     )
     return corpus, said[-1]
 
@@ -123,5 +127,5 @@ def test_a_sample_is_seeded(reviews):
 
 
 def test_the_default_text_is_the_training_split_alone():
-    corpus = open_corpus(Settings(max_length=128), BUNDLED, print)
+    corpus = open_corpus(request_for(max_length=128).corpus_request(), BUNDLED, print)
     assert 8500 < len(corpus) <= 8534

@@ -7,18 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.arguments import parse
-from engine.data.codes import ID
-from engine.data.corpus import open_corpus
-from engine.data.files import Reading
-from engine.data.held_out import HeldOut
-from engine.data.sources import find_source
-from engine.data.splits import load_splits
+from engine.config.arguments import parse
+from engine.data.corpus.codes import ID
+from engine.data.corpus.corpus import open_corpus
+from engine.data.files.opening import Reading
+from engine.data.labelled.held_out import HeldOut
+from engine.data.labelled.splits import load_splits
 from engine.data.tokenizer import Tokenizer
 from engine.errors import UserError
-from engine.settings import Settings
 
-from ..support import CASES, run, stop_before
+from ..support import CASES, documents_of, request_for, run, splits_of, stop_before
 
 
 def write(path, numbers, labelled=True, spelling="Review {} is here."):
@@ -33,17 +31,13 @@ def numbers(texts):
 
 
 def split_numbers(settings):
-    splits = load_splits(settings, Reading.of(settings, print))
+    splits = load_splits(settings.labelled, Reading.of(settings.files, print))
     return [numbers(e.text for e in part) for part in (splits.train, splits.valid, splits.test)]
-
-
-def documents(settings):
-    return list(find_source(settings, Reading.of(settings, print)).documents())
 
 
 @given(*[st.sets(st.integers(0, 30), min_size=1)] * 2)
 def test_the_splits_share_no_text(tmp_path, valid, test):
-    settings = Settings(
+    settings = request_for(
         train=write(tmp_path / "a.csv", range(10, 60)),
         valid=write(tmp_path / "b.csv", valid, spelling="REVIEW  {} is here ."),
         test=write(tmp_path / "c.csv", test),
@@ -51,13 +45,13 @@ def test_the_splits_share_no_text(tmp_path, valid, test):
     trained, validated, tested = split_numbers(settings)
     assert tested == test and validated >= valid - test and validated
     assert trained == set(range(10, 60)) - valid - test - validated and not validated & test
-    assert numbers(documents(settings)) == trained
+    assert numbers(documents_of(settings)) == trained
 
 
 def test_training_on_the_test_file_is_refused(tmp_path):
     path = write(tmp_path / "a.csv", range(20))
     with pytest.raises(UserError, match="Nothing is left to learn"):
-        split_numbers(Settings(train=path, test=path))
+        split_numbers(request_for(train=path, test=path))
 
 
 @pytest.mark.parametrize(
@@ -73,18 +67,18 @@ def test_training_on_the_test_file_is_refused(tmp_path):
 def test_a_folders_splits_stay_apart(train, test, tmp_path):
     write(tmp_path / train, range(25))
     write(tmp_path / test, range(20, 30))
-    trained, validated, tested = split_numbers(Settings(train=str(tmp_path)))
+    trained, validated, tested = split_numbers(request_for(train=str(tmp_path)))
     assert (trained | validated, tested) == (set(range(20)), set(range(20, 30)))
-    assert numbers(documents(Settings(data=str(tmp_path)))) == set(range(20))
+    assert numbers(documents_of(request_for(data=str(tmp_path)))) == set(range(20))
 
 
 def test_unlabelled_splits(tmp_path):
     write(tmp_path / "train.csv", range(25))
     write(tmp_path / "test.csv", range(20, 30), labelled=False)
     write(tmp_path / "unsupervised.csv", range(28, 40), labelled=False)
-    trained, validated, tested = split_numbers(Settings(train=str(tmp_path)))
+    trained, validated, tested = split_numbers(request_for(train=str(tmp_path)))
     assert (trained | validated, tested) == (set(range(20)), set())
-    assert numbers(documents(Settings(data=str(tmp_path)))) == {*range(20), *range(30, 40)}
+    assert numbers(documents_of(request_for(data=str(tmp_path)))) == {*range(20), *range(30, 40)}
 
 
 def test_imdbs_own_layout(tmp_path):
@@ -94,9 +88,11 @@ def test_imdbs_own_layout(tmp_path):
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         (tmp_path / folder / f"{n}_7.txt").write_text(f"Review {n} is here.")
     (tmp_path / "train/urls_pos.txt").write_text("http://example.org/91\nhttp://example.org/92\n")
-    trained, validated, tested = split_numbers(Settings(train=str(tmp_path)))
+    trained, validated, tested = split_numbers(request_for(train=str(tmp_path)))
     assert {n % 5 for n in trained | validated} == {0, 1} and {n % 5 for n in tested} == {3, 4}
-    assert numbers(documents(Settings(data=str(tmp_path)))) == {n for n in range(20) if n % 5 < 3}
+    assert numbers(documents_of(request_for(data=str(tmp_path)))) == {
+        n for n in range(20) if n % 5 < 3
+    }
 
 
 @pytest.mark.parametrize("classes", [["bus", "car", "train"], ["bug", "docs", "test"]])
@@ -104,16 +100,16 @@ def test_a_class_may_have_a_splits_name(classes, tmp_path):
     for n, label in enumerate(classes * 3):
         (tmp_path / label).mkdir(exist_ok=True)
         (tmp_path / label / f"test{n}.txt").write_text(f"Ticket {n} is here.")
-    splits = load_splits(Settings(train=str(tmp_path)), Reading())
+    splits = splits_of(train=str(tmp_path))
     assert splits.labels == classes and len(splits.train + splits.valid) == 9
 
 
 def test_a_corpus_folder_holds_only_its_text(tmp_path):
-    assert documents(Settings(data=str(CASES / "corpus-with-readme"))) == ["Good tea."]
-    assert documents(Settings(data=str(CASES / "train-and-test"))) == ["Good", "Bad"]
+    assert documents_of(request_for(data=str(CASES / "corpus-with-readme"))) == ["Good tea."]
+    assert documents_of(request_for(data=str(CASES / "train-and-test"))) == ["Good", "Bad"]
     for name in ("a test drive.txt", "b.txt"):
         (tmp_path / name).write_text("Good.")
-    assert documents(Settings(data=str(tmp_path))) == ["Good."] * 2
+    assert documents_of(request_for(data=str(tmp_path))) == ["Good."] * 2
 
 
 @pytest.mark.parametrize("where", ["flag", "table"])
@@ -124,7 +120,8 @@ def test_every_phase_keeps_the_validation_texts_out(where, tmp_path):
     word, sentence, finetune = parse(["--phase=all", f"--data={path}", labelled])
     trained = split_numbers(finetune)[0]
     assert (
-        len(trained) == 36 and numbers(documents(word)) == numbers(documents(sentence)) == trained
+        len(trained) == 36
+        and numbers(documents_of(word)) == numbers(documents_of(sentence)) == trained
     )
 
 
@@ -164,8 +161,8 @@ def hub(monkeypatch):
 @pytest.mark.parametrize("shards", [1, 100])
 def test_a_sample_of_hub_data_is_fair(shards, hub):
     hub.shards, tokenizer = shards, Tokenizer.bundled()
-    settings = Settings(data=f"someone/reviews{shards}", max_sentences=1000, max_length=32)
-    corpus = open_corpus(settings, tokenizer, print)
+    settings = request_for(data=f"someone/reviews{shards}", max_sentences=1000, max_length=32)
+    corpus = open_corpus(settings.corpus_request(), tokenizer, print)
     assert len(corpus) == 1000
     assert 440 < (corpus.codes & ID == tokenizer.vocabulary["good"]).sum() < 560
 

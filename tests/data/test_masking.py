@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.data.codes import IN_WORD, SENTIMENT, STARTS_WORD
+from engine.data.corpus.codes import IN_WORD, SENTIMENT, STARTS_WORD
+from engine.data.corpus.masking import choose_query, choose_words
 from engine.data.draws import Order
-from engine.data.masking import choose_query, choose_words
 from engine.data.ragged import Ragged
 
 COPIES, WORD = 20_000, IN_WORD | STARTS_WORD

@@ -9,17 +9,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.data.files import Reading
-from engine.data.labelled import held_out_tables, need_examples, read_examples
-from engine.data.splits import load_splits
-from engine.data.tables import read_table
+from engine.data.files.opening import Reading
+from engine.data.files.tables import read_table
+from engine.data.labelled.examples import held_out_tables, need_examples, read_examples
 from engine.errors import UserError
-from engine.settings import Settings
+
+from ..support import splits_of
 
 ROWS = [
-    ("null", "good"), ("NA", "bad"), ("007", "good"), ('she said "no", twice; really', "bad"),
-    ("two\nlines", "good"), ("café\x85 ☕", "bad"), ("text", "good"),
-]  # fmt: skip
+    ("null", "good"),
+    ("NA", "bad"),
+    ("007", "good"),
+    ('she said "no", twice; really', "bad"),
+    ("two\nlines", "good"),
+    ("café\x85 ☕", "bad"),
+    ("text", "good"),
+]
 RECORDS = [{"text": text, "label": label} for text, label in ROWS]
 
 
@@ -112,14 +117,7 @@ def test_files_as_found(real_data):
     for path in real_data.glob("as_found/rt-polarity.*"):
         assert len(list(read_table(path, Reading(encoding="latin-1")).rows)) == 300
     for task, count in (("lap14", 638), ("res14", 1120)):
-        assert (
-            len(
-                load_splits(
-                    Settings(task=task, task_folder=real_data / "semeval14"), Reading()
-                ).test
-            )
-            == count
-        )
+        assert len(splits_of(task=task, task_folder=real_data / "semeval14").test) == count
 
 
 @pytest.mark.parametrize(
@@ -144,7 +142,7 @@ def test_labels_are_merged_and_rows_are_counted(tmp_path):
     ]
     (train := tmp_path / "train.csv").write_text(delimited([*rows, ("", "bad"), ("x", "")]))
     (test := tmp_path / "test.csv").write_text("text,label\nT0,POSITIVE\nnew,bad\n")
-    splits = load_splits(Settings(train=train, test=test), Reading())
+    splits = splits_of(train=train, test=test)
     assert splits.labels == ["bad", "positive"] and splits.left_out == {
         "no text": 1,
         "no label": 1,
@@ -153,7 +151,7 @@ def test_labels_are_merged_and_rows_are_counted(tmp_path):
     assert (len(splits.train), len(splits.valid), splits.test_texts_in_train) == (35, 4, 1)
     test.write_text("text,label\nnew,neutral\n")
     with pytest.raises(UserError, match="never saw: neutral"):
-        load_splits(Settings(train=train, test=test), Reading())
+        splits_of(train=train, test=test)
 
 
 def test_numbers_as_labels_however_a_spreadsheet_wrote_them(tmp_path):
@@ -171,7 +169,7 @@ def test_numbers_as_labels_however_a_spreadsheet_wrote_them(tmp_path):
     ]
     rows = [("text", "stars"), *((f"t{n}", label) for n, label in enumerate(labels)), ("Total", 23)]
     (train := tmp_path / "train.csv").write_bytes(delimited(rows).encode())
-    splits = load_splits(Settings(train=train), Reading())
+    splits = splits_of(train=train)
     assert splits.labels == ["-1", "1", "10"]
     assert splits.left_out == {"no label": 3, "a spreadsheet's total": 1}
 
@@ -191,7 +189,7 @@ def test_semeval_and_bert_pt_keep_a_sentence_on_one_side(tmp_path):
         n: {"sentence": f"{s}!", "term": t, "polarity": p} for n, (s, t, p) in enumerate(terms)
     }
     (tmp_path / "laptop_test.json").write_text(json.dumps(records))
-    splits = load_splits(Settings(task="lap14", task_folder=tmp_path), Reading())
+    splits = splits_of(task="lap14", task_folder=tmp_path)
     marked = [e._replace(text=f"{e.text}!") for e in splits.train + splits.valid]
     assert sorted(marked) == sorted(splits.test)
     assert splits.left_out == {"the label conflict": 60}
@@ -211,6 +209,6 @@ def test_hub_tasks_keep_their_class_names(task, monkeypatch):
         return datasets.Dataset.from_dict(columns, features).to_iterable_dataset()
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    splits = load_splits(Settings(task=task), Reading())
+    splits = splits_of(task=task)
     assert splits.labels == ["neg", "pos"] and splits.test[1] == ("test 1", None, "pos")
     assert splits.valid[0].text.startswith("validation" if task == "sst5" else "train")

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from engine.data.files import ASSETS, Reading
-from engine.data.lexicon import load_lexicon
-from engine.data.tables import read_table
+from engine.data.corpus.lexicon import load_lexicon
+from engine.data.files.opening import ASSETS, Reading
+from engine.data.files.tables import read_table
 from engine.errors import UserError
 
 from ..support import CASES
@@ -40,7 +40,10 @@ def saved(tmp_path):
 @pytest.mark.parametrize(
     ("name", "texts"),
     [
-        ("stray-quotes.csv", ['"Great kettle', "Dull lamp", "Fine chair", 'The screen is 15"', "Good tea", "Bad"]),
+        (
+            "stray-quotes.csv",
+            ['"Great kettle', "Dull lamp", "Fine chair", 'The screen is 15"', "Good tea", "Bad"],
+        ),
         ("one-column.csv", (CASES / "one-column.csv").read_text().splitlines()),
         ("headerless.csv", ["A fine film", "Dull stuff", "Good tea"]),
         ("blank-row.csv", ["Good", "", "Bad", "", "Fine"]),
@@ -50,7 +53,7 @@ def saved(tmp_path):
         ("carriage-return.xlsx", ["Good food.\r\nSlow staff."]),
         ("hidden-sheet.xlsx", ["Good", "Bad"]),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("how", [{}, {"text_column": "0"}])
 def test_files_that_are_easy_to_misread(name, texts, how):
     assert [row[0] for row in cells(CASES / name, **how)] == texts

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.data import tokenizer as tokenizer_module
-from engine.data.codes import ID, SENTIMENT
-from engine.data.sentences import Recipe, SentenceCoder, sentence_splitter
+from engine.data.corpus.codes import ID, SENTIMENT
+from engine.data.corpus.sentences import Recipe, SentenceCoder, sentence_splitter
 from engine.data.tokenizer import Tokenizer
 
 PARTS = [

@@ -1,4 +1,4 @@
-"""The CUDA extension against the PyTorch form. On CPU tensors its functions run on the host."""
+"""The CUDA extension against the PyTorch implementation. On CPU tensors its functions run on the host."""
 
 import runpy
 import subprocess
@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.mining import forms
+from engine.mining import operations
 
 from ..support import ROOT
 
@@ -24,12 +24,12 @@ def nvcc():
 
 @pytest.fixture(scope="module")
 def both(nvcc):
-    return forms.Extension(), forms.TorchForm()
+    return operations.Extension(), operations.TorchOperations()
 
 
 def test_the_build_holds_both_architectures(nvcc):
     triton = pytest.importorskip("triton")
-    command = [triton.knobs.nvidia.cuobjdump.path, "--list-elf", forms.LIBRARY]
+    command = [triton.knobs.nvidia.cuobjdump.path, "--list-elf", operations.LIBRARY]
     listed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "sm_80" in listed and "sm_90" in listed
 
@@ -47,8 +47,8 @@ def test_write_bank(both, where, width, dtype, normalise):
         .index_fill(0, torch.tensor(2, device=where), 0)
     )
     banks = torch.empty(2, 9, width, dtype=torch.float16, device=where)
-    for form, bank in zip(both, banks, strict=True):
-        form.write_bank(vectors, bank, normalise)
+    for chosen, bank in zip(both, banks, strict=True):
+        chosen.write_bank(vectors, bank, normalise)
     torch.testing.assert_close(*banks)
 
 
@@ -65,12 +65,12 @@ def test_draw(both, where, hits, count, key, missing):
         torch.randint(200, (20,)),
         torch.empty(2, 20, count, dtype=torch.int32, device=where),
     )
-    for form, out in zip(both, drawn, strict=True):
-        form.draw(found.to(where), positives.to(where), hits - 1, key, 5, out)
+    for chosen, out in zip(both, drawn, strict=True):
+        chosen.draw(found.to(where), positives.to(where), hits - 1, key, 5, out)
     assert torch.equal(*drawn)
 
 
 def test_a_gpu_without_the_extension_says_so(monkeypatch, tmp_path):
-    monkeypatch.setattr(forms, "LIBRARY", tmp_path / "absent.so")
-    form, said = forms.choose_form(torch.device("cuda", 0))
-    assert type(form) is forms.TorchForm and "not built" in said
+    monkeypatch.setattr(operations, "LIBRARY", tmp_path / "absent.so")
+    chosen, said = operations.choose_operations(torch.device("cuda", 0))
+    assert type(chosen) is operations.TorchOperations and "not built" in said

@@ -4,17 +4,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.data.ragged import Ragged
-from engine.models.bilstm import WIDTH, BiLSTM, time_major
+from engine.models.config import Config
+from engine.models.families.bilstm import WIDTH, Lstm, new_config, time_major
+from engine.models.weights import Weights
 
 from ..support import assert_close
 
 
-def alone(model, ids):
+def alone(classifier, ids):
+    model, head = classifier.encoder, classifier.head
     states, (last, _) = model.lstm(model.words.weight[ids])
     pooled = last[-2:].reshape(2 * WIDTH)
-    if model.score is not None:
+    if model.weighs_tokens:
         pooled = model.score(states)[:, 0].softmax(0) @ states
-    return model.out(model.dense(pooled).relu())
+    return head.out(head.dense(pooled).relu())
 
 
 @pytest.mark.parametrize("attention", [False, True])
@@ -23,8 +26,8 @@ def alone(model, ids):
     gpu_layout=st.booleans(),
 )
 def test_each_text_matches_nn_lstm_on_that_text_alone(attention, texts, gpu_layout):
-    model, ragged = BiLSTM(50, 3, attention), Ragged.of(ids=texts)
-    model.initialise(0)
+    family, ragged = Lstm(Config("", new_config(50, attention))), Ragged.of(ids=texts)
+    model = family.classifier(Weights("", {}, from_scratch=True), 3, seed=0)
     arrays = ragged.packed(lambda tokens: tokens + 3, len(texts) + 2 * gpu_layout)
     arrays |= time_major(ragged, len(arrays["ids"]), len(arrays["first"]), gpu_layout)
     actual = model({n: torch.from_numpy(a) for n, a in arrays.items()}, torch.float32)[: len(texts)]

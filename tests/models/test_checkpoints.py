@@ -111,17 +111,17 @@ def test_half_a_head_is_an_error(folder, flags):
 
 
 def test_each_weight_has_its_lr_and_decay(flags):
-    groups = loop_of(f"{flags['finetune']} --layer-decay 0.5").phase.groups
+    groups = loop_of(f"{flags['finetune']} --layer-decay 0.5").phase.groups()
     expected = {
         "head.out.weight": (0.01, 1),
         "encoder.layers.1.qkv.weight": (0.01, 0.5),
-        "encoder.layers.0.down_norm.weight": (0, 0.25),
+        "encoder.layers.0.norm_after_mlp.weight": (0, 0.25),
         "encoder.project.bias": (0, 0.125),
         "encoder.embeddings.words.weight": (0.01, 0.125),
     }
     assert {name: groups[name][:2] for name in expected} == expected
     word = loop_of(flags["word"]).phase
-    assert len(word.groups) == len({id(weight) for weight in word.model.parameters()})
+    assert len(word.groups()) == len({id(weight) for weight in word.model.parameters()})
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 import sentiwsp_kernels as ops
+from engine.checks.cases import CASES, evaluate, place
 from sentiwsp_kernels import _backend
 from sentiwsp_kernels.adamw import adamw_step
 from sentiwsp_kernels.embedding import add_rows
@@ -23,9 +24,13 @@ from sentiwsp_kernels.embedding import add_rows
 from .on_meta import TritonOnMeta
 
 POINTERS = {
-    torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32",
-    torch.int32: "*i32", torch.int64: "*i64", torch.bool: "*u1",
-}  # fmt: skip
+    torch.bfloat16: "*bf16",
+    torch.float16: "*fp16",
+    torch.float32: "*fp32",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.bool: "*u1",
+}
 
 
 def exercise(dtype, everything):
@@ -35,6 +40,8 @@ def exercise(dtype, everything):
     def whole(*shape, dtype=torch.int32):
         return torch.empty(shape, dtype=dtype, device="meta")
 
+    for case in CASES.values():  # An op needs a line below only for sizes that take another path.
+        evaluate(case.run, place(case.make(64, 64), "meta", dtype))
     tokens, flags = 3584, whole(3584, dtype=torch.bool)
     for width in (128, 256, 768, 1024) if everything else (768,):
         x, vector = floats(tokens, width), floats(width, dtype=torch.float32)

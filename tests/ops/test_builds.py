@@ -58,8 +58,11 @@ def test_a_launch_enters_the_tensors_device():
     with mock.patch("torch.cuda.device", seen.device):
         launch({(1,): seen.kernel}, (1,), mock.Mock(device=torch.device("cuda", 3)))
     assert [call[0] for call in seen.mock_calls] == [
-        "device", "device().__enter__", "kernel", "device().__exit__",
-    ]  # fmt: skip
+        "device",
+        "device().__enter__",
+        "kernel",
+        "device().__exit__",
+    ]
     seen.device.assert_called_with(torch.device("cuda", 3))
 
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from engine.checks.cases import CASES, Case, place
 from sentiwsp_kernels import dropout_add_layer_norm, varlen_attention
 from sentiwsp_kernels.dropout import keyed_dropout
 
-from .cases import CASES, TOLERANCE, Case, assert_matches, place
+from .cases import TOLERANCE, assert_matches
 
 
 def random_keys(count):

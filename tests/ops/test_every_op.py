@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from .cases import CASES, LOSSES, TOLERANCE, assert_matches, error, evaluate, place
+from engine.checks.cases import CASES, evaluate, place
+
+from .cases import LOSSES, TOLERANCE, assert_matches, error
 from .on_meta import TritonOnMeta
 
 every_op = pytest.mark.parametrize("name", CASES)
@@ -230,8 +232,10 @@ def test_cuda_graph_replay(name):
 def test_last_rows_past_two_billion_elements(name):
     case, rows = CASES[name], 2**31 // 1024 + 64
     small = place(case.make(64, 1024), "cuda", torch.bfloat16)
-    large = {k: t[None].expand(rows // 64, *t.shape).flatten(0, 1) if len(t) == 64 else t
-             for k, t in small.items()}  # fmt: skip
+    large = {
+        k: t[None].expand(rows // 64, *t.shape).flatten(0, 1) if len(t) == 64 else t
+        for k, t in small.items()
+    }
     options = {"reduction": "none"} if case.loss else {}
     ones = [torch.ones_like(case.run(**t, **options)) for t in (small, large)]
     expected, actual = (

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from engine.checks.cases import CASES, evaluate, info_nce_formula, normal, place
 from sentiwsp_kernels import InfoNCELoss, info_nce
 
-from .cases import CASES, assert_matches, error, evaluate, info_nce_formula, normal, place
+from .cases import assert_matches, error
 from .on_meta import TritonOnMeta
 
 CASE = CASES["info_nce"]

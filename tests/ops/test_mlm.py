@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from engine.checks.cases import CASES, make_mlm, mlm_formula, place
 from sentiwsp_kernels import MLMLossAndSample, mlm_loss_and_sample
 
-from .cases import CASES, assert_matches, error, make_mlm, mlm_formula, place
+from .cases import assert_matches, error
 
 CASE = CASES["mlm_loss_and_sample"]
 

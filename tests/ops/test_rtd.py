@@ -1,8 +1,9 @@
 import torch
 
+from engine.checks.cases import CASES, place, rtd_formula
 from sentiwsp_kernels import RTDLoss, rtd_loss
 
-from .cases import CASES, assert_matches, error, place, rtd_formula
+from .cases import assert_matches, error
 
 CASE = CASES["rtd_loss"]
 

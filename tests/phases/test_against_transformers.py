@@ -1,12 +1,16 @@
 """Each phase's loss and every gradient, against `transformers` in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 
-from engine.models.names import their_names
+from engine.models.config import Config
+from engine.models.families import family_of
+from engine.models.pretrained import detection_names
 
 from ..support import assert_close, gradients, loop_of, metrics, run
 
@@ -24,12 +28,12 @@ def tensors(sequences, pad_id=0):
 
 
 def assert_same_gradients(module, part, model):
-    family = model.config.model_type
-    theirs = {
-        n.removeprefix(f"{family}."): w for n, w in model.named_parameters(remove_duplicate=False)
-    }
+    family = family_of(Config("", model.config.to_dict()))
+    names = detection_names if part == "detection" else partial(family.stored_names, part)
+    named = model.named_parameters(remove_duplicate=False)
+    theirs = {name.removeprefix(f"{model.base_model_prefix}."): weight for name, weight in named}
     for name, weight in module.named_parameters():
-        expected = torch.cat([theirs[each].grad for each in their_names(family, part, name)])
+        expected = torch.cat([theirs[each].grad for each in names(name)])
         assert_close(weight.grad, expected, 3e-4)
 
 

@@ -100,8 +100,8 @@ def test_the_best_epoch_is_scored_with_its_own_bf16_copies(phase, flags):
     for step in range(6):  # The first epoch is the best so far, and one more step follows it.
         loop.step(step)
     loop.phase.finish()
-    copies = [(w.shadow, w) for w in loop.phase.model.parameters() if hasattr(w, "shadow")]
-    assert copies and all(torch.equal(shadow, weight.bfloat16()) for shadow, weight in copies)
+    copies = [(w.bf16_copy, w) for w in loop.phase.model.parameters() if hasattr(w, "bf16_copy")]
+    assert copies and all(torch.equal(bf16_copy, weight.bfloat16()) for bf16_copy, weight in copies)
 
 
 def test_head_steps_keep_detection_out_of_the_encoder(flags):

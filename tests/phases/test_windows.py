@@ -13,7 +13,7 @@ from ..support import loop_of, metrics, run, weights
 
 def embed(model, phase, sentences):
     batch = phase.backend.put(sentences.packed(phase.backend.round_tokens))
-    return F.normalize(model.embed(batch, torch.float32).double())
+    return F.normalize(model.pooled(batch, torch.float32).double())
 
 
 def test_a_window_uses_the_snapshot_from_the_start_of_the_one_before(flags):

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.checks.cases import info_nce_formula
 from engine.mining import Refresher
 from engine.runtime.loop import Loop
 from engine.runtime.ranks import Ranks
 from sentiwsp_kernels import info_nce
 
-from ..ops.cases import info_nce_formula
 from ..support import FORKS, ROOT, assert_close, metrics, run, start, status, summary, weights
 
 EXACT = "--precision fp32 --log-every 1 --save-every 1"

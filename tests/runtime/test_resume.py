@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import torch
 
-from engine.arguments import parse
+from engine.config.arguments import parse
 from engine.errors import UserError
 from engine.runtime import checkpoints
 from engine.runtime.loop import Loop
@@ -120,9 +120,9 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(flags, tmp_pat
 
 def test_a_newer_checkpoint_is_refused(flags, tmp_path, monkeypatch):
     with monkeypatch.context() as newer, stop_before(newer, 2):
-        newer.setattr(checkpoints, "FORMAT", 2)
+        newer.setattr(checkpoints, "FORMAT", 3)
         run(f"{flags['word']} {SAVING}", tmp_path)
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
         run(flags["word"], tmp_path)
 
 

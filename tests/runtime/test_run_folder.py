@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from engine.errors import UserError
 from engine.runtime.run_folder import RunFolder, as_toml
-from engine.settings import Settings
 
-from ..support import run, snapshot, start, status, weights
+from ..support import request_for, run, snapshot, start, status, weights
 
 
 @pytest.fixture
@@ -66,7 +65,7 @@ def test_a_folder_of_the_users_is_never_written_over(flags, tmp_path):
 
 
 def test_a_second_run_on_one_folder_is_refused(flags, tmp_path):
-    (holder := RunFolder(tmp_path / "run")).claim(Settings(), [])
+    (holder := RunFolder(tmp_path / "run")).claim(request_for(), [])
     assert status(start(flags["word"], tmp_path / "run")) == 1
     holder.release()
     assert "Another run is using" in (tmp_path / "run.log").read_text()

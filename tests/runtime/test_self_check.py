@@ -71,8 +71,8 @@ def test_a_frozen_host_value_names_the_graphs(flags, graphed, monkeypatch):
 
 
 def test_a_negated_gradient_of_the_copies_stops_the_run(flags, tmp_path, monkeypatch):
-    backward = layers._Shadow.backward
-    monkeypatch.setattr(layers._Shadow, "backward", lambda ctx, grad: backward(ctx, -grad))
+    backward = layers._Bf16Copy.backward
+    monkeypatch.setattr(layers._Bf16Copy, "backward", lambda ctx, grad: backward(ctx, -grad))
     given = f"{flags['word']} --self-check on --precision"
     with pytest.raises(UserError, match=r"in bf16: the gradient of \S+weight .*--precision fp32"):
         run(f"{given} bf16", tmp_path / "run")

@@ -6,18 +6,17 @@ and the scores that its classifier gave.
 
 import hashlib
 import json
+import re
 import shutil
 
 import pytest
+from safetensors.torch import load_file
 
 import engine
-from engine.data.corpus import open_corpus
-from engine.data.files import Reading
-from engine.data.sources import splits_of
-from engine.models.bilstm import BiLSTM
-from engine.settings import Settings
+from engine.data.corpus.corpus import open_corpus
+from engine.tensor_files import read_metadata, write_tensors
 
-from ..support import CASES, ROOT, assert_close, run, summary, weights
+from ..support import CASES, ROOT, assert_close, request_for, run, splits_of, summary, weights
 from .earlier_inputs import SCENARIOS, byte_level_tokenizer, write_inputs
 
 
@@ -44,12 +43,26 @@ def test_a_run_resumes_to_its_weights(phase, stored, tmp_path):
     assert_close(weights(folder), weights(stored / "run" / phase), 1e-3)
 
 
-def test_a_bilstm_keeps_its_weights_names(stored):
+def test_a_bilstm_keeps_its_weights_names(stored, flags, tmp_path):
     """Its weights are too large to store here."""
-    shapes = {
-        name: list(weight.shape) for name, weight in BiLSTM(30_522, 2, True).state_dict().items()
-    }
+    run(flags["bilstm"], tmp_path / "lstm")
+    exported = load_file(tmp_path / "lstm/model/model.safetensors")
+    shapes = {name: list(weight.shape) for name, weight in exported.items()}
     assert shapes == json.loads((stored / "bilstm-shapes.json").read_text())
+
+
+def test_a_bilstm_resumes_from_a_checkpoint_of_format_1(stored, flags, tmp_path):
+    folder, chosen = tmp_path / "lstm", f"{flags['bilstm']} --save-every 3"
+    run(chosen, folder)
+    whole, (middle, last) = weights(folder), sorted((folder / "checkpoints").iterdir())
+    tensors = {re.sub(r"/(encoder|head)\.", "/", n): t for n, t in load_file(middle).items()}
+    old_names = json.loads((stored / "bilstm-shapes.json").read_text())
+    assert {f"weight/{name}" for name in old_names} <= tensors.keys()
+    facts = json.loads(read_metadata(middle)["sentiwsp"]) | {"format": 1}
+    write_tensors(middle, tensors, {"sentiwsp": json.dumps(facts)})
+    last.unlink()
+    (folder / "summary.json").unlink()
+    assert "resuming from step 3" in run(chosen, folder) and weights(folder).equal(whole)
 
 
 DIGESTS = json.loads((ROOT / "tests/stored/data-v1.json").read_text())
@@ -59,12 +72,12 @@ DIGESTS = json.loads((ROOT / "tests/stored/data-v1.json").read_text())
 def test_an_earlier_run_finds_its_own_data(name, tmp_path, monkeypatch):
     """The digests are those that the first release gave, on files that are read otherwise today."""
     monkeypatch.chdir(write_inputs(tmp_path))
-    settings = Settings(**SCENARIOS[name], max_length=16, data_rules=1)
-    if settings.phase == "finetune":
-        splits = splits_of(settings, Reading.of(settings, print))
+    values = SCENARIOS[name] | {"max_length": 16, "data_rules": 1}
+    if values.get("phase") == "finetune":
+        splits = splits_of(**values)
         assert [splits.digest(), *splits.labels] == DIGESTS[name]
     else:
-        corpus = open_corpus(settings, byte_level_tokenizer(), print)
+        corpus = open_corpus(request_for(**values).corpus_request(), byte_level_tokenizer(), print)
         assert [corpus.digest, corpus.lexicon_digest] == DIGESTS[name]
 
 

@@ -1,0 +1,157 @@
+"""A phase's settings, and the one way from what the user asked for to what a run uses.
+
+A flag wins over a phase's table in the config file, which wins over the file's top level. Together
+they make a request, in which some settings are still open. `resolve` fills those in from facts about
+the model and the data. Its result is frozen, and everything that trains is built from it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeVar
+
+from ..errors import UserError
+from .presets import PRESETS, Preset, preset_for_width
+from .spec import flat_values, with_values
+from .topics import LSTMS, Compute, FileOptions, LabelledData, Logs, Run, Start, Training
+
+DATA_RULES = 2  # The number of the newest rules in `data/rules.py`.
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    name: str
+    width: int
+    layers: int
+    max_length: int  # The most tokens that it can read.
+    usual_length: int | None  # What fine-tuning cuts texts to. With None, that follows the data.
+    pretrains: bool = True
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # These win over the preset's.
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    size: int  # Sentences, or training examples.
+    has_aspects: bool = False
+    usual_length: int | None = None  # Tokens that hold nearly every text. Only some models ask.
+
+
+@dataclass(frozen=True)
+class Settings(ABC):
+    """What every phase has. A phase adds its own settings, defaults and checks in a subclass.
+
+    A subclass loads torch only inside `build`, so that `--help` and a bad flag are quick.
+    """
+
+    phase: ClassVar[str]
+    title: ClassVar[str]  # What the model card calls the phase's result.
+    exports: ClassVar[tuple[str, ...]] = ("model",)  # The model folders that the phase writes.
+
+    run: Run = Run()
+    start: Start = Start()
+    labelled: LabelledData = LabelledData()
+    files: FileOptions = FileOptions()
+    training: Training = Training()
+    compute: Compute = Compute()
+    logs: Logs = Logs()
+
+    # These follow from the command and from the run's folder, and have no flags.
+    data_rules: int = DATA_RULES  # The rules for reading data that the run began with.
+    last_phase: Settings | None = None  # No earlier phase may see its held-out texts.
+    resume_command: str = "the same command without --overwrite"
+
+    def changed(self, **values: Any) -> Self:
+        """A copy with these settings, by their flat names, whichever topic they are in."""
+        return with_values(self, values)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy with those of the named settings that are still open."""
+        now = flat_values(self)
+        return with_values(self, {n: v for n, v in defaults.items() if now.get(n) is None})
+
+    def in_force(self) -> dict[str, Any]:
+        """The settings that have a value, as JSON and TOML hold them."""
+        return {"phase": self.phase} | {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in flat_values(self).items()
+            if value is not None and name != "overwrite"
+        }
+
+    @property
+    def preset(self) -> Preset:
+        return PRESETS[self.start.preset]
+
+    @property
+    def has_own_data(self) -> bool:
+        return bool(self.labelled.train) or self.labelled.task not in (None, "mr")
+
+    def conflicts(self) -> Iterator[str]:
+        """A message for each combination of settings that can't work."""
+        start, labelled = self.start, self.labelled
+        if self.training.steps == 0 and not self.trains_without_steps():
+            yield "--steps is 0, so there is nothing to train."
+        if labelled.task and (labelled.train or labelled.valid or labelled.test):
+            yield "--task brings its own data. Leave out --train, --valid and --test."
+        if (labelled.valid or labelled.test) and not labelled.train:
+            yield "--valid and --test need --train."
+        if start.revision and (start.model in LSTMS or start.from_scratch):
+            yield "--revision is for a model on the Hub."
+        if start.from_scratch and start.model not in (None, *LSTMS):
+            yield "--from-scratch takes its shapes from --preset. Leave out --model."
+
+    def trains_without_steps(self) -> bool:
+        """Whether the phase has updates that `--steps` does not count."""
+        return False
+
+    @abstractmethod
+    def model_defaults(self, model: ModelFacts) -> dict[str, Any]:
+        """The defaults that follow from the model and the preset."""
+
+    @abstractmethod
+    def read_data(self, tokenizer: Any, say: Say) -> tuple[Any, DataFacts]:
+        """The phase's data, and the facts about it. The model's defaults are filled in by now."""
+
+    @abstractmethod
+    def data_defaults(self, data: DataFacts) -> dict[str, Any]:
+        """The defaults that follow from the data too."""
+
+    @abstractmethod
+    def build(self, source: Any, data: Any, backend: Any, say: Say) -> Any:
+        """The `Phase` that trains the `Pretrained` model `source` on what `read_data` gave."""
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def with_model_chosen(request: S, on_gpu: bool) -> S:
+    """Where the user names no model, the preset does."""
+    if request.start.model:
+        return request
+    request = request.with_defaults(preset="base" if on_gpu and request.has_own_data else "tiny")
+    if request.start.from_scratch:
+        return request
+    return request.changed(model=request.preset.discriminator)
+
+
+def resolve(request: S, model: ModelFacts, data: DataFacts | None = None) -> S:
+    """The settings in force. Without `data`, they are just complete enough to read the data."""
+    settings = request.with_defaults(**model.defaults)
+    if model.pretrains:  # The presets are for encoders.
+        settings = settings.with_defaults(preset=preset_for_width(model.width))
+        if settings.start.from_scratch:
+            settings = settings.with_defaults(lr=settings.preset.scratch_lr)
+    settings = settings.with_defaults(weight_decay=0.01, **settings.model_defaults(model))
+    if data is not None:
+        settings = settings.with_defaults(**settings.data_defaults(data))
+    check_length(settings.training.max_length or 0, model)
+    return settings
+
+
+def check_length(length: int, model: ModelFacts) -> None:
+    if length > model.max_length:
+        raise UserError(
+            f"--max-length is {length}, but {model.name} has {model.max_length} positions."
+        )

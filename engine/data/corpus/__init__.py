@@ -1,0 +1,1 @@
+"""Pre-training text: documents to sentences, the token store, and masking."""

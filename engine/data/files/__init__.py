@@ -1,0 +1,1 @@
+"""Any supported file as rows and columns, with one reader for each format."""

@@ -1,0 +1,1 @@
+"""Labelled data: its columns, its labels, and its splits."""

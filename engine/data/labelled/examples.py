@@ -1,0 +1,168 @@
+"""Labelled examples from tables, or from a folder for each class."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import UserError
+from ..files.cells import Profile
+from ..files.folders import OTHER, names_split, split_files
+from ..files.opening import TEXT_SUFFIXES, Reading, lines, suffix
+from ..files.tables import Row, Table, from_records, read_table
+from .columns import aspect_column, described, label_column, text_column
+from .labels import known_spellings, missing_labels, unsupported
+
+Tables = Iterable[tuple[Table, Reading]]
+
+
+class Example(NamedTuple):
+    text: str
+    aspect: str | None
+    label: str
+
+
+@dataclass
+class Labelled:
+    name: str
+    examples: list[Example] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)  # The column for each role.
+    order: list[str] = field(default_factory=list)  # Of the labels, if the data set states one.
+    left_out: Counter[str] = field(default_factory=Counter)  # Rows, by the reason.
+    unlabelled: list[str] = field(default_factory=list)  # The texts of rows with no label.
+
+    def spelled_as(self, labels: Sequence[str]) -> list[Example]:
+        """The examples, with their labels as training spells them."""
+        spelled = known_spellings(self.name, (example.label for example in self.examples), labels)
+        return [example._replace(label=spelled[example.label]) for example in self.examples]
+
+
+def _is_class_folders(files: Sequence[Path], root: Path) -> bool:
+    """Whether each example is a text file in the folder of its class."""
+    in_folders = {file.parent for file in files if suffix(file) in TEXT_SUFFIXES} - {root}
+    if len(in_folders) == 1 and all(file.parent in in_folders for file in files):
+        return not names_split(files[0].parent.name)
+    return len({folder.parent for folder in in_folders}) < len(in_folders)
+
+
+def _class_rows(files: Sequence[Path], root: Path, reading: Reading) -> Iterator[Row]:
+    depth = max(len(file.parts) for file in files)
+    examples = [file for file in files if len(file.parts) == depth]
+    parent = examples[0].parent.parent
+    for file in examples:
+        if file.parent.parent != parent or suffix(file) not in TEXT_SUFFIXES:
+            raise UserError(
+                f"{root} must hold one folder a class, with one .txt file an example, but has "
+                f"{file}. Name the folder of one split, or one file."
+            )
+    if beside := [file for file in files if len(file.parts) < depth]:
+        allowed = {parent, *parent.parents}
+        if strays := [file for file in beside if file.parent not in allowed]:
+            raise UserError(f"{strays[0]} is not as deep in {root} as the other examples.")
+        reading.note(
+            f"{root}: passed over {len(beside):,} files beside the classes' folders, such as {beside[0].name}"
+        )
+    for file in examples:
+        if file.parent.name != "unsup":  # IMDB keeps its unlabelled reviews there.
+            yield {"text": "".join(lines(file, reading)), "label": file.parent.name}
+
+
+def labelled_tables(root: Path, files: Sequence[Path], reading: Reading) -> Tables:
+    if root.is_dir() and _is_class_folders(files, root):
+        table = from_records(root, _class_rows(files, root, reading))
+        yield table, Reading("text", "label", note=reading.note)
+    else:
+        yield from ((read_table(file, reading), reading) for file in files)
+
+
+def held_out_tables(path: Path, wanted: str, reading: Reading) -> Tables:
+    """The data that `--valid` or `--test` names. Of a folder of splits, that is the `wanted` one."""
+    files = split_files(path, reading.note)
+    if len(files) > 1:
+        present = [split for split in (wanted, "valid", "train") if split in files]
+        if present[0] == "train" and files.keys() != {"train", OTHER}:
+            raise UserError(f"{path} has no {wanted} split. Name the file or folder of one split.")
+        reading.note(f"{path}: reading only its {present[0]} split")
+        return labelled_tables(path, files[present[0]], reading)
+    return labelled_tables(path, files["train"], reading)
+
+
+def _reason_to_drop(example: Example, missing: set[str]) -> str | None:
+    text, aspect, label = example
+    if not text or aspect == "":
+        return "no aspect" if text else "no text"
+    if label in missing:
+        return "no label"
+    return "the label conflict" if aspect and label.casefold() == "conflict" else None
+
+
+def _short(cell: Any) -> Any:
+    """Enough of a cell to serve as a label. Keeping whole columns of prose would waste memory."""
+    if isinstance(cell, list):
+        return cell[:3]
+    return cell[:300] if isinstance(cell, str | bytes) else cell
+
+
+def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str, str]]:
+    text = text_column(table, reading)
+    aspect = aspect_column(table, text, reading)
+    # A file may be sorted by its labels, so their column is chosen only when all rows are read.
+    others: dict[str, list[Any]] = {
+        name: [] for name in table.columns if name not in (text, aspect)
+    }
+    inputs = []
+    for row in table.rows:
+        inputs.append((table.text(row, text), None if aspect is None else table.text(row, aspect)))
+        for name, cells in others.items():
+            cells.append(_short(row.get(name)))
+    step = len(inputs) // 20_000 + 1
+    label = label_column(
+        table, {name: Profile(cells[::step]) for name, cells in others.items()}, reading
+    )
+    if label not in others:
+        role = "text" if label == text else "aspect"
+        raise UserError(f'{table.name}: "{label}" can\'t be both the {role} and the label.')
+    if any(isinstance(cell, list | dict) for cell in others[label]):
+        cause = f'Column "{label}" of {table.name} holds a list of labels for each text.'
+        raise unsupported("multi-label classification", cause, "Give each text one label.")
+    labels = (sys.intern(table.text({label: cell}, label)) for cell in others[label])
+    examples = [Example(*pair, name) for pair, name in zip(inputs, labels, strict=True)]
+    return examples, {"text": text, "label": label} | ({"aspect": aspect} if aspect else {})
+
+
+def read_examples(name: object, tables: Tables, say_columns: bool = True) -> Labelled:
+    """The columns that are chosen for the first table are preferred in the later ones."""
+    result, said = Labelled(str(name)), ""
+    for table, reading in tables:
+        if not table.sample or (table.plain and not any(row["text"] for row in table.sample)):
+            continue
+        reading = replace(reading, remembered={**reading.remembered, **result.columns})
+        examples, columns = _read_table(table, reading)
+        result.columns = result.columns or columns
+        result.order = result.order or table.classes.get(columns["label"], [])
+        if (choice := described(table, columns)) != said and say_columns:
+            reading.note(f"{table.name}: {choice}")
+        said = choice
+        missing, dropped = missing_labels({example.label for example in examples}), Counter[str]()
+        for example in (each for each in examples if any(each)):
+            if reason := _reason_to_drop(example, missing):
+                dropped[reason] += 1
+                result.unlabelled.append(example.text)
+            else:
+                result.examples.append(example)
+        for reason, count in dropped.items():
+            reading.note(f"{table.name}: left out {count:,} rows with {reason}")
+        result.left_out.update(dropped + table.left_out)
+    return result
+
+
+def need_examples(data: Labelled) -> Labelled:
+    if not data.examples:
+        raise UserError(f"{data.name} has no row with both a text and a label.")
+    if len({example.aspect is None for example in data.examples}) > 1:
+        raise UserError(f"Only some files in {data.name} have aspects.")
+    return data

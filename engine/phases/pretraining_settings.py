@@ -1,0 +1,53 @@
+"""What the pre-training phases share: a corpus, which holds none of the held-out texts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ..config.settings import ModelFacts, Settings
+from ..config.topics import LSTMS, CorpusOptions
+from ..errors import UserError
+
+if TYPE_CHECKING:
+    from ..data.corpus.sources import CorpusRequest
+
+_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class PretrainingSettings(Settings):
+    sentences_read: ClassVar[int] = 1  # For each one that the phase can be expected to keep.
+
+    corpus: CorpusOptions = CorpusOptions()
+
+    @property
+    def has_own_data(self) -> bool:
+        return bool(self.corpus.data) or super().has_own_data
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.start.model in LSTMS:
+            yield f"--model {self.start.model} is only for --phase finetune."
+
+    def model_defaults(self, model: ModelFacts) -> dict[str, Any]:
+        if not model.pretrains:
+            raise UserError(f"{model.name} can't be pre-trained. It is only for --phase finetune.")
+        return {"max_length": min(_LENGTH, model.max_length)}
+
+    def corpus_request(self) -> CorpusRequest:
+        from ..data.corpus.sources import CorpusRequest
+        from ..data.rules import RULES
+
+        last, most = self.last_phase, self.corpus.max_sentences
+        return CorpusRequest(
+            self.corpus,
+            self.labelled,
+            self.files,
+            self.training.max_length,
+            self.run.seed,
+            RULES[self.data_rules],
+            tested_on=(last.labelled, last.files) if last else None,
+            sentences_wanted=most and most * self.sentences_read,
+        )

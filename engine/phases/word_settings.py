@@ -1,0 +1,60 @@
+"""The word phase's settings, defaults and checks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..config.presets import capped_steps
+from ..config.settings import DataFacts, ModelFacts, Say
+from ..config.spec import setting
+from .pretraining_settings import PretrainingSettings
+
+
+@dataclass(frozen=True)
+class WordSettings(PretrainingSettings):
+    phase = "word"
+    title = "Encoder with word-level sentiment pre-training"
+    exports = ("model", "generator")
+
+    generator: str | None = setting(
+        None,
+        "a masked language model with the same vocabulary (the one that goes with --model)",
+        source=True,
+    )
+    mask_share: float = setting(0.15, "the share of all words that is chosen at random", high=1)
+    p_w: float = setting(
+        0.5, "the share of sentiment words that the choice is topped up to", high=1
+    )
+    rtd_weight: float = setting(50.0, "the weight of the detection loss")
+    head_steps: int = setting(0, "the first steps, in which detection trains only its own head")
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if self.mask_share == self.p_w == 0:
+            yield "--mask-share and --p-w are both 0, so nothing would be masked."
+        if self.start.from_scratch and self.generator:
+            yield "--from-scratch takes its shapes from --preset. Leave out --generator."
+
+    def model_defaults(self, model: ModelFacts) -> dict[str, Any]:
+        return super().model_defaults(model) | {
+            "batch_size": self.preset.word_batch,
+            "lr": self.preset.word_lr,
+            "warmup": 0.075,
+        }
+
+    def read_data(self, tokenizer: Any, say: Say) -> tuple[Any, DataFacts]:
+        from ..data.corpus.corpus import open_corpus
+
+        everything = open_corpus(self.corpus_request(), tokenizer, say)
+        corpus = everything.sample(self.corpus.max_sentences, self.run.seed)
+        return corpus, DataFacts(len(corpus))
+
+    def data_defaults(self, data: DataFacts) -> dict[str, Any]:
+        return {"steps": capped_steps(self.preset.word_steps, data.size, self.training.batch_size)}
+
+    def build(self, source: Any, data: Any, backend: Any, say: Say) -> Any:
+        from .word import WordPhase
+
+        return WordPhase(self, source, data, backend, say)
