@@ -8,11 +8,10 @@ A layout turns the sequences' lengths into one or more grids, numbered from 0. `
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
-from engine.data.ragged import Arrays, padded, spans
+from engine.data.ragged import Arrays, length_groups, padded, spans
 
 Layout = Callable[[np.ndarray], Arrays]
 
@@ -45,20 +44,7 @@ def pad(lengths: np.ndarray, width: int = 0) -> Arrays:
 
 def group(lengths: np.ndarray, count: int) -> Arrays:
     """Up to `count` groups of like length, each padded apart, cut where that leaves least padding."""
-    order = np.argsort(lengths, kind="stable")
-    rising = lengths[order].tolist()
-
-    @cache
-    def best(end: int, groups: int) -> tuple[int, tuple[int, ...]]:
-        """The cells that the first `end` sequences need, and where their groups are cut."""
-        options: list[tuple[int, tuple[int, ...]]] = [(end * rising[end - 1], ())]
-        for cut in range(1, end if groups > 1 else 0):
-            if rising[cut - 1] < rising[cut]:
-                cells, cuts = best(cut, groups - 1)
-                options.append((cells + (end - cut) * rising[end - 1], (*cuts, cut)))
-        return min(options)
-
-    return _padded_groups(lengths, np.split(order, best(len(lengths), count)[1]))
+    return _padded_groups(lengths, length_groups(lengths, count))
 
 
 def pack(lengths: np.ndarray, width: int) -> Arrays:

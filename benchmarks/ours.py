@@ -50,7 +50,7 @@ def evidence(phase: Any, watched: str) -> list[Tensor]:
     with checking(phase):
         step = phase.comparable_batch(0)
         for arrays in step.passes:
-            del arrays["keys"]
+            arrays.pop("keys", None)
         loss = phase.train(step)[0]
     gradient = phase.model.get_parameter(watched).grad.clone()
     phase.model.zero_grad(set_to_none=False)

@@ -35,6 +35,7 @@ def build_phase(
     request = with_model_chosen(request, backend.on_gpu)
     source = Pretrained.starting(request.start, request.training.dropout)
     model = source.facts()
+    backend = backend.for_family(source.family)
     draft = resolve(request, model)
     preset = f", preset: {draft.start.preset}" if draft.start.preset else ""
     say(f"phase: {draft.phase}, model: {source.name}{preset}, path: {source.family.path}")
@@ -88,6 +89,9 @@ def _as_begun(request: Settings, stored: dict[str, Any], say: Say) -> Settings:
         say(f"{output} was begun by an earlier release, so it reads its data as that did")
     if not request.start.model:  # The default follows the device.
         request = request.with_defaults(preset=stored["settings"].get("preset"))
+    for name, spec in specs_of(type(request)).items():
+        if spec.earlier is not None:
+            request = request.with_defaults(**{name: stored["settings"].get(name, spec.earlier)})
     return request.changed(data_rules=rules)
 
 

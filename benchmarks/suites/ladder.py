@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engine.data.ragged import padded
-from engine.models import encoder, heads, layers
+from engine.models import block, encoder, heads, layers
 from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 
@@ -109,12 +109,15 @@ def _changes(
         _COPIES: [],
         "fused generator loss": [(heads, "mlm_loss_and_sample", plain.mlm_loss_and_sample)],
         "fused detection loss": [(heads, "rtd_loss", plain.rtd_loss)],
-        "variable-length attention": [(encoder, "varlen_attention", attention)],
+        "variable-length attention": [(block, "varlen_attention", attention)],
         "fused dropout and LayerNorm": [
-            (encoder, "dropout_add_layer_norm", plain.dropout_add_layer_norm),
+            *(
+                (part, "dropout_add_layer_norm", plain.dropout_add_layer_norm)
+                for part in (block, encoder)
+            ),
             (encoder, "dropout", _random_dropout),
         ],
-        "fused bias and GELU": [(part, "bias_gelu", plain.bias_gelu) for part in (encoder, heads)],
+        "fused bias and GELU": [(part, "bias_gelu", plain.bias_gelu) for part in (block, heads)],
         _GRAPHS: [],
     }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -97,18 +98,58 @@ def layer_norm_formula(
 
 
 def attention_formula(
-    qkv: Tensor, offsets: Tensor, dropout: float = 0, keys: Tensor | None = None
+    qkv: Tensor,
+    offsets: Tensor,
+    dropout: float = 0,
+    keys: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     parts = [qkv[:0, 0]]
     for start, end in pairwise(offsets.tolist()):
         q, k, v = qkv[start:end].unbind(1)
-        weights = (torch.einsum("ihd,jhd->ijh", q, k) / q.shape[2] ** 0.5).softmax(1)
+        scores = torch.einsum("ihd,jhd->ijh", q, k) / q.shape[2] ** 0.5
+        if window is not None:
+            places = torch.arange(end - start, device=q.device)
+            scores[(places[:, None] - places).abs() > window] = -torch.inf
+        weights = scores.softmax(1)
         if keys is not None:
             weights = keyed_dropout(weights.flatten(1), dropout, keys[start:end], 0).view_as(
                 weights
             )
         parts.append(torch.einsum("ijh,jhd->ihd", weights, v))
     return torch.cat([*parts, qkv[offsets[-1] :, 0] * 0])
+
+
+def _prenorm(x: Tensor, residual: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    out, total = ops.dropout_add_layer_norm(x, residual, weight, None, prenorm=True, **options)
+    return out + total / 2
+
+
+def _prenorm_formula(
+    x: Tensor, residual: Tensor, weight: Tensor, dropout: float = 0, keys: Tensor | None = None
+) -> Tensor:
+    total = residual + keyed_dropout(x, dropout, keys, 0)
+    return F.layer_norm(total, weight.shape, weight, None, 1e-12) + total / 2
+
+
+def _geglu_formula(x: Tensor) -> Tensor:
+    z, gate = x.chunk(2, -1)
+    return F.gelu(z) * gate
+
+
+def _rotary(qkv: Tensor) -> Tensor:
+    positions = torch.arange(qkv.shape[0], device=qkv.device)
+    return ops.rotary_embedding(qkv, ops.rotary_angles(positions, qkv.shape[3]))
+
+
+def _rotary_formula(qkv: Tensor) -> Tensor:
+    """Each pair of values is a complex number, which turns by its position times its frequency."""
+    tokens, _, _, dim = qkv.shape
+    angles = torch.outer(
+        torch.arange(tokens).double(), 10_000 ** -(torch.arange(0, dim, 2).double() / dim)
+    )
+    turned = torch.complex(*qkv[:, :2].chunk(2, 3)) * torch.exp(1j * angles)[:, None, None]
+    return torch.cat([torch.cat([turned.real, turned.imag], 3), qkv[:, 2:]], 1)
 
 
 def normal(**shapes: Any) -> Tensors:
@@ -160,6 +201,20 @@ CASES = {
         drops=True,
     ),
     "varlen_attention": Case(_make_attention, ops.varlen_attention, attention_formula, drops=True),
+    "varlen_attention in a window": Case(
+        _make_attention,
+        partial(ops.varlen_attention, window=3),
+        partial(attention_formula, window=3),
+        drops=True,
+    ),
+    "dropout_add_layer_norm, pre-norm": Case(
+        lambda n, w: normal(x=(n, w), residual=(n, w), weight=w),
+        _prenorm,
+        _prenorm_formula,
+        drops=True,
+    ),
+    "geglu": Case(lambda n, w: normal(x=(n, 2 * w)), ops.geglu, _geglu_formula),
+    "rotary_embedding": Case(lambda n, w: normal(qkv=(n, 3, 2, 2 * w)), _rotary, _rotary_formula),
 }
 
 

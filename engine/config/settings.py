@@ -17,7 +17,7 @@ from .presets import PRESETS, Preset, preset_for_width
 from .spec import flat_values, with_values
 from .topics import LSTMS, Compute, FileOptions, LabelledData, Logs, Run, Start, Training
 
-DATA_RULES = 2  # The number of the newest rules in `data/rules.py`.
+DATA_RULES = 3  # The number of the newest rules in `data/rules.py`.
 Say = Callable[[str], None]
 
 

@@ -1,4 +1,4 @@
-"""Sequences laid end to end on the host, and their form as one batch for the encoder."""
+"""Sequences laid end to end on the host, and how they become one batch for the encoder."""
 
 from __future__ import annotations
 
@@ -84,3 +84,25 @@ def by_token_budget(lengths: np.ndarray, budget: int) -> list[np.ndarray]:
         batches.append(order[start:end])
         start = end
     return batches
+
+
+def length_groups(lengths: np.ndarray, most: int, cost: int = 0) -> list[np.ndarray]:
+    """Rows in up to `most` groups of like length, cut so that padding each group wastes least.
+
+    Each group also counts as `cost` padded tokens.
+    """
+    order = np.argsort(lengths, kind="stable")
+    longest, counts = np.unique(lengths, return_counts=True)
+    edges = np.concatenate([[0], counts.cumsum()])  # The places in `order` where a cut may be.
+    members = edges[None, :] - edges[:, None]
+    # [a, b] is the price of one group from edge a to edge b. From an edge to itself is no group.
+    price = np.where(members > 0, members * np.concatenate([[0], longest]) + cost, np.inf)
+    np.fill_diagonal(price, 0)
+    best, starts = price[0], list[np.ndarray]()
+    for _ in range(most - 1):
+        totals = best[:, None] + price
+        best, starts = totals.min(0), [totals.argmin(0), *starts]
+    cuts = [len(edges) - 1]
+    for start in starts:
+        cuts.append(start[cuts[-1]])
+    return [rows for rows in np.split(order, edges[cuts[::-1]]) if len(rows)]

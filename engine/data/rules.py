@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.topics import LabelledData
-from . import version1
+from . import version1, version2
 from .corpus.lexicon import load_lexicon
 from .corpus.sentences import SentenceCoder
 from .files.opening import Reading
@@ -52,5 +52,6 @@ RULES = {
         digested_files=version1.weight_files,
         fixed_length=48,
     ),
-    2: Rules(2),
+    2: Rules(2, coder=version2.Coder),
+    3: Rules(3),
 }

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tokenizers
 
@@ -20,6 +20,7 @@ from ..errors import UserError, first_line
 from .files.opening import ASSETS
 from .ragged import Ragged
 
+T = TypeVar("T")
 FILES = ("tokenizer.json", "tokenizer_config.json")
 _ROLES = ("cls", "sep", "mask", "pad", "unk")
 _PROBE = "It isn't  a so-so film: 12 naïve stars\tout of 1,000 (or 好 看) 😀 !"
@@ -86,17 +87,19 @@ class Tokenizer:
             loaded.save_pretrained(saved)
             return cls.read(Path(saved))
 
-    def portable_config(self) -> dict[str, Any]:
-        """tokenizer_config.json in the words that versions 4 and 5 of `transformers` both know."""
+    def portable_config(self, token_types: bool) -> dict[str, Any]:
+        """tokenizer_config.json in the words that versions 4 and 5 of `transformers` both know.
+
+        `token_types` is whether the model reads them.
+        """
         local = ("is_local", "local_files_only", "name_or_path", "tokenizer_file")
         config = {key: value for key, value in json.loads(self.config).items() if key not in local}
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         if config.get("tokenizer_class") == "TokenizersBackend":
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
-            config.setdefault(
-                "model_input_names", ["input_ids", "token_type_ids", "attention_mask"]
-            )
+            types = ["token_type_ids"] if token_types else []
+            config.setdefault("model_input_names", ["input_ids", *types, "attention_mask"])
         return config
 
     def build(self) -> tokenizers.Tokenizer:
@@ -135,6 +138,42 @@ class Tokenizer:
     @cached_property
     def _built(self) -> tokenizers.Tokenizer:
         return self.build()
+
+    @cached_property
+    def finds_words(self) -> bool:
+        """Whether it parts words from punctuation before it cuts them up. SentencePiece does not."""
+        words = self._built.encode("good, bad", add_special_tokens=False).word_ids
+        return len(set(words)) >= 3
+
+    @cached_property
+    def cls_last(self) -> bool:
+        """Whether a text ends with `[SEP] [CLS]`, as XLNet's does, and has nothing before it."""
+        closing = [self._built.token_to_id(self._token(role)) for role in ("sep", "cls")]
+        return self._built.encode("").ids == closing and closing[0] != closing[1]
+
+    @property
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The special ids before a text, and those after it."""
+        cls, sep = self.special("cls"), self.special("sep")
+        return ([], [sep, cls]) if self.cls_last else ([cls], [sep])
+
+    def unframed(self, tokens: Sequence[T]) -> Sequence[T]:
+        """A sequence without its special tokens."""
+        return tokens[:-2] if self.cls_last else tokens[1:-1]
+
+    @property
+    def last_type(self) -> int:
+        """The token type of a single text's last token."""
+        return int([0, *self._built.encode("").type_ids][-1])
+
+    def gives_types(self) -> bool:
+        """Whether `transformers` would hand token types to the model."""
+        from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+        config = json.loads(self.config)
+        kind = tokenizer_class_from_name(config.get("tokenizer_class") or "")
+        names = config.get("model_input_names") or getattr(kind, "model_input_names", ())
+        return "token_type_ids" in names
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -176,6 +215,8 @@ class Tokenizer:
         tokens = [self._built.id_to_token(int(i)) or "?" for i in ids]
         if isinstance(self._built.model, tokenizers.models.WordPiece):
             return [t[2:] if t.startswith("##") else f" {t}" for t in tokens]
+        if not self.finds_words:  # Its decoder would drop the space before a lone token.
+            return [token.replace("▁", " ") for token in tokens]
         return [self._built.decode([int(i)], skip_special_tokens=False) for i in ids]
 
     def _encode_starts(
@@ -197,7 +238,7 @@ class Tokenizer:
         """`[CLS] text [SEP]`, or `[CLS] aspect [SEP] text [SEP]`. Only the text is ever cut."""
         needed = max_length + _SPARE_TOKENS
         size = _CHARACTERS_A_TOKEN * needed
-        parts, cut = [], 0
+        parts, cut, closing = [], 0, 2 if self.cls_last else 1
         for rows in batched_by_size(
             range(len(texts)), lambda n: min(len(texts[n]), size) + 64, _BATCH
         ):
@@ -207,14 +248,17 @@ class Tokenizer:
             if terms is not None:
                 columns["types"] = [encoding.type_ids for encoding in encodings]
             for row in (row for row, ids in enumerate(columns["ids"]) if len(ids) > max_length):
-                if terms is not None and 1 not in encodings[row].sequence_ids[: max_length - 1]:
+                if (
+                    terms is not None
+                    and 1 not in encodings[row].sequence_ids[: max_length - closing]
+                ):
                     raise UserError(
                         f"The aspect {terms[row][:60]!r} leaves no room for its text in "
                         f"{max_length} tokens. Check --aspect-column, or raise --max-length."
                     )
                 cut += 1
                 for column in columns.values():
-                    del column[row][max_length - 1 : -1]  # The closing [SEP] stays.
+                    del column[row][max_length - closing : -closing]  # The closing tokens stay.
             parts.append(Ragged.of(**columns))
         joined = Ragged.join(parts)
         return Encoded(joined.lengths, joined.columns, cut)

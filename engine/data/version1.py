@@ -15,13 +15,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from ..config.topics import LabelledData
 from ..errors import UserError
-from .corpus.codes import Codes
 from .corpus.lexicon import BUNDLED
-from .corpus.sentences import LONG_RUN, LONGEST_RUN, Recipe, SentenceCoder
+from .corpus.sentences import LONG_RUN, LONGEST_RUN, SentenceCoder
 from .files import arrow, delimited, excel, hub, json_files, semeval
 from .files.cells import as_text
 from .files.headers import USUAL, filled, unique_names
@@ -30,6 +27,8 @@ from .files.tables import Table, from_lines, from_records
 from .labelled.examples import Example
 from .labelled.paper_tasks import HUB_TASKS, hub_splits, task_files
 from .labelled.splits import Splits, data_name, set_aside
+from .tokenizer import Tokenizer
+from .version2 import TokenizersWords
 
 _NO_LABEL = re.compile(r"|NaN|nan|#N/A|#[A-Z/0]+[!?]")
 
@@ -273,7 +272,12 @@ def load_lexicon(paths: Sequence[str] | None, note: Callable[[str], None]) -> fr
     return frozenset(words)
 
 
-class _Codes(Codes):
+class _Codes(TokenizersWords):
+    def __init__(self, tokenizer: Tokenizer, lexicon: frozenset[str], prefix: str) -> None:
+        super().__init__(tokenizer, lexicon, prefix)
+        self.tokenizer = tokenizer.build()
+        self.tokenizer.encode_special_tokens = True
+
     def is_sentiment(self, word: str) -> bool:
         return _fold(word) in self.lexicon
 
@@ -287,12 +291,7 @@ class _Codes(Codes):
 class Coder(SentenceCoder):
     """All white space is one space, and no added special token is known."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        built: tokenizers.Tokenizer = recipe.tokenizer.build()
-        built.encode_special_tokens = True
-        unknown = recipe.tokenizer.special("unk")
-        self.first, self.later = (_Codes(built, unknown, recipe.lexicon, p) for p in ("", " "))
+    codes = _Codes
 
     def sentences(self, document: str) -> Iterable[str]:
         def spaced(run: re.Match[str]) -> str:

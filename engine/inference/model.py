@@ -74,7 +74,7 @@ class Model:
         backend, source = Backend.choose(device, precision), Pretrained.open(name, revision)
         if source.family.predicts_in_fp32 and precision == "auto":
             backend = replace(backend, dtype=torch.float32)
-        return cls(source, backend)
+        return cls(source, backend.for_family(source.family))
 
     def _encode(self, texts: Iterable[str], aspects: Iterable[str] | None) -> Encoded:
         strings, terms = (

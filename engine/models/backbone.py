@@ -30,6 +30,7 @@ class Backbone(nn.Module, ABC):
 
     width: int
     pooling = Pooling()  # How it makes the vector that its classifier reads.
+    keyed_dropout = True  # Whether a token's masks are the same in whatever pass it is.
     weighs_tokens = False  # Whether it has `token_weights`.
 
     @abstractmethod

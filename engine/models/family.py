@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ..data.tokenizer import Tokenizer
 from .backbone import Backbone
 from .config import Config
 from .heads import Classifier, VocabularyHead
@@ -26,6 +27,9 @@ class Family(ABC):
     model_types: ClassVar[tuple[str, ...]] = ()  # The values of "model_type" that it stands for.
     path: str  # How the model runs, as a run says it.
     pretrains = True
+    cuda_graphs = True
+    has_bf16 = True
+    reads_token_types = True
     in_transformers = True  # Whether `transformers` can load its exports.
     stores_detection_head = False  # Otherwise that head goes in a file of its own.
     predicts_in_fp32 = False
@@ -47,6 +51,9 @@ class Family(ABC):
     def unsupported(cls, config: Config) -> str | None:
         """What in the config this family's code can't compute, if there is anything."""
         return None
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:  # noqa: B027
+        """It is given the checkpoint's tokenizer before it builds anything."""
 
     def tidy(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """A file's tensors under the names that the other methods know, without tied copies."""

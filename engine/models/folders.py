@@ -141,7 +141,7 @@ def weight_files(name: str, config: dict[str, Any], revision: str | None = None)
     raise UserError(f"{name} has no weights: {lacks}.")
 
 
-def read_pooling(name: str, revision: str | None) -> Pooling:
+def read_pooling(name: str, revision: str | None) -> Pooling | None:
     """Only `embed` needs it, so a model whose pooling can't be downloaded still trains."""
     try:
         folder = _fetch(name, revision, _POOLING, all_needed=True)
@@ -197,13 +197,14 @@ def write_model(
     weights: dict[str, Tensor],
     tokenizer: Tokenizer,
     max_length: int,
+    token_types: bool,
 ) -> None:
     folder.mkdir(exist_ok=True)
     write_tensors(folder / "model.safetensors", weights, {"format": "pt"})
     write_text(folder / "tokenizer.json", tokenizer.build().to_str())
     write_json(
         folder / "tokenizer_config.json",
-        tokenizer.portable_config() | {"model_max_length": max_length},
+        tokenizer.portable_config(token_types) | {"model_max_length": max_length},
     )
     outdated = ("_name_or_path", "torch_dtype", "transformers_weights")
     config = {key: value for key, value in config.items() if key not in outdated}

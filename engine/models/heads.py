@@ -67,14 +67,16 @@ class ClassifierHead(nn.Module):
         activation: Activation,
         outputs: int,
         dropout: tuple[float, float] = (0, 0),
+        norm: nn.LayerNorm | None = None,
     ) -> None:
         super().__init__()
         self.dense, self.activation, self.dropout = dense, activation, dropout
+        self.norm = norm or nn.Identity()
         self.out = Dense(len(dense.weight), outputs)
 
     def forward(self, pooled: Tensor, keys: Tensor | None) -> Tensor:
         before, between = self.dropout
-        x = self.activation(self.dense(dropout(pooled, before, keys, site=1)))
+        x = self.norm(self.activation(self.dense(dropout(pooled, before, keys, site=1))))
         return self.out(dropout(x, between, keys, site=2))
 
 

@@ -9,6 +9,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from ..config.topics import LONGEST
+from ..errors import UserError
 from .config import Config
 from .encoder import Encoder
 from .family import Family, Parts
@@ -43,7 +45,12 @@ class PaddingFree(Family):
         shape = self.shape = self.read_shape()
         self.width, self.layers, self.positions = shape.hidden, shape.layers, shape.positions
         self.vocabulary, self.embedding = shape.vocabulary, shape.embedding
-        self.max_length = self.usual_length = shape.positions - shape.first_position
+        self.max_length = self.usual_length = min(shape.positions - shape.first_position, LONGEST)
+        self.reads_token_types = shape.types > 0
+        if shape.hidden % shape.heads:
+            raise UserError(
+                f"The config.json of {config.name} gives {shape.heads} heads, which do not divide its width."
+            )
 
     @abstractmethod
     def read_shape(self) -> Shape:

@@ -24,7 +24,7 @@ _SWITCHES = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-_COMPUTED = ("cls", "max", "mean", "mean_sqrt_len_tokens")
+_COMPUTED = ("cls", "max", "mean", "mean_sqrt_len_tokens", "lasttoken")
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,14 @@ class Pooling:
     unknown: tuple[str, ...] = ()  # Steps of the model that we can't compute, such as Dense.
 
     @classmethod
-    def read(cls, folder: Path) -> Pooling:
-        """A folder without these files is pooled by its [CLS] state."""
+    def of_cls_token(cls, cls_last: bool) -> Pooling:
+        return cls(("lasttoken" if cls_last else "cls",))
+
+    @classmethod
+    def read(cls, folder: Path) -> Pooling | None:
+        """It is None for a folder without these files."""
         if not (folder / "modules.json").is_file():
-            return cls()
+            return None
 
         def load(name: str) -> Any:
             return json.loads((folder / name).read_bytes())
@@ -97,6 +101,8 @@ class Pooling:
         def pooled(mode: str) -> Tensor:
             if mode == "cls":
                 return states[offsets[:-1].clamp_max(len(states) - 1)]
+            if mode == "lasttoken":
+                return states[(offsets[1:] - 1).clamp_min(0)]
             reduced = torch.segment_reduce(
                 states, "max" if mode == "max" else "sum", offsets=offsets, unsafe=True
             )

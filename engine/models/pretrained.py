@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,9 @@ from .layers import initialise
 from .pooling import Pooling
 from .weights import Weights, stored_weights
 
+_DEPTH_KEYS = ("num_hidden_layers", "n_layers", "n_layer")
+_LAYER = re.compile(r"(\.|^layers\.)(\d+)(?=\.)")  # The first number in a weight's name.
+
 
 def detection_names(ours: str) -> list[str]:
     module, _, leaf = ours.rpartition(".")
@@ -37,6 +42,9 @@ class Pretrained:
     files: list[Path] = field(default_factory=list)  # A model from scratch has none.
     pooling: Pooling = field(default_factory=Pooling)  # How its folder says to embed a text.
 
+    def __post_init__(self) -> None:
+        self.family.use_tokenizer(self.tokenizer)
+
     @classmethod
     def open(
         cls,
@@ -50,7 +58,8 @@ class Pretrained:
         files = folders.weight_files(name, config, revision)
         weights = Weights(name, family.tidy(folders.read_weights(files)))
         tokenizer = tokenizer or folders.read_tokenizer(files[0].parent, config, family.vocabulary)
-        return cls(family, tokenizer, weights, files, folders.read_pooling(name, revision))
+        pooling = folders.read_pooling(name, revision) or Pooling.of_cls_token(tokenizer.cls_last)
+        return cls(family, tokenizer, weights, files, pooling)
 
     @classmethod
     def new(
@@ -92,6 +101,22 @@ class Pretrained:
     @property
     def name(self) -> str:
         return self.config.name
+
+    def with_layers(self, kept: Sequence[int]) -> Pretrained:
+        """The same checkpoint with only the layers `kept`, which count from 0."""
+        layers, values = self.family.layers, dict(self.config)
+        for key, value in values.items():
+            if isinstance(value, list) and len(value) == layers:  # It has an entry for each layer.
+                values[key] = [value[number] for number in kept]
+        values[next((key for key in _DEPTH_KEYS if key in values), _DEPTH_KEYS[0])] = len(kept)
+        weights = Weights(self.name, {})
+        for name, tensor in self.weights.items():
+            if not (layer := _LAYER.search(name)):
+                weights[name] = tensor
+            elif int(layer[2]) in kept:
+                weights[_LAYER.sub(rf"\g<1>{kept.index(int(layer[2]))}", name, 1)] = tensor
+        family = family_of(Config(self.name, values, self.config.dropout))
+        return replace(self, family=family, weights=weights)
 
     def facts(self) -> ModelFacts:
         family = self.family
@@ -151,7 +176,13 @@ class Pretrained:
         if architecture:
             config["architectures"] = [architecture]
         max_length = max_length or family.usual_length or family.max_length
-        folders.write_model(folder, config, weights, self.tokenizer, max_length)
+        folders.write_model(
+            folder, config, weights, self.tokenizer, max_length, family.reads_token_types
+        )
         if family.in_transformers and "generator" not in parts:
-            kept = Pooling() if self.pooling.unknown else self.pooling
+            kept = (
+                Pooling.of_cls_token(self.tokenizer.cls_last)
+                if self.pooling.unknown
+                else self.pooling
+            )
             (pooling or kept).write(folder, family.width, max_length)

@@ -39,7 +39,11 @@ def _check_generator(generator: Pretrained, discriminator: Pretrained) -> None:
 
 
 def find_generator(
-    discriminator: Pretrained, name: str | None, revision: str | None, new_size: tuple[int, int]
+    discriminator: Pretrained,
+    name: str | None,
+    revision: str | None,
+    own_layers: int,
+    new_size: tuple[int, int],
 ) -> Pretrained:
     """The one named, or the discriminator's companion, or the model itself, or a new one."""
     family, tokenizer, dropout = (
@@ -59,6 +63,8 @@ def find_generator(
     else:
         generator = Pretrained.open(name, dropout=dropout)
     _check_generator(generator, discriminator)
+    if name == discriminator.name and 0 < own_layers < family.layers:
+        return generator.with_layers(range(own_layers))
     return generator
 
 

@@ -134,7 +134,8 @@ class SentencePhase(Phase):
     def finish(self) -> Outcome:
         size, (sequences, _) = self.settings.training.batch_size, self.sequences(self.steps - 1)
         ids = np.split(sequences.columns["ids"], sequences.starts[1:])
-        texts = ["".join(self.source.tokenizer.pieces(row[1:-1])) for row in ids]
+        tokenizer = self.source.tokenizer
+        texts = ["".join(tokenizer.pieces(tokenizer.unframed(row.tolist()))) for row in ids]
         each = len(texts) // size - 2
         shown = [
             (texts[n], texts[size + n], texts[2 * size + n * each :][:each])

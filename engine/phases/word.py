@@ -88,7 +88,11 @@ class WordPhase(Phase):
     ) -> None:
         super().__init__(settings, source, backend, say)
         generator = self.generator_source = find_generator(
-            source, settings.generator, settings.start.revision, settings.preset.generator_shape
+            source,
+            settings.generator,
+            settings.start.revision,
+            settings.generator_layers,
+            settings.preset.generator_shape,
         )
         check_length(settings.training.max_length, generator.facts())
         self.corpus, self.order = corpus, Order(len(corpus), settings.run.seed)
@@ -154,7 +158,7 @@ class WordPhase(Phase):
         )
         tokens = list(zip(*columns, strict=True))
         shown = [
-            tokens[start : start + length][1:-1]
+            tokenizer.unframed(tokens[start : start + length])
             for start, length in zip(sentences.starts, sentences.lengths, strict=True)
         ]
         return Outcome({"sentences": len(self.corpus)}, {"replacements": shown})

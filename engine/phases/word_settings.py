@@ -23,6 +23,10 @@ class WordSettings(PretrainingSettings):
         "a masked language model with the same vocabulary (the one that goes with --model)",
         source=True,
     )
+    generator_layers: int = setting(
+        0,
+        "where --model is its own generator, how many of its layers that keeps, or 0 for all",
+    )
     mask_share: float = setting(0.15, "the share of all words that is chosen at random", high=1)
     p_w: float = setting(
         0.5, "the share of sentiment words that the choice is topped up to", high=1

@@ -18,6 +18,7 @@ from ..config.topics import Compute
 from ..data.ragged import Arrays, Ragged
 from ..errors import UserError
 from ..models.backbone import Backbone
+from ..models.family import Family
 from .ranks import Ranks
 
 
@@ -91,6 +92,11 @@ class Backend:
             chosen.on_gpu and not compute.no_cuda_graphs and form_for(chosen.device) == "triton"
         )
         return replace(chosen, graphs=graphs, micro_batch_size=compute.micro_batch_size)
+
+    def for_family(self, family: Family) -> Backend:
+        """Leaves out what the model can't do. `describe` then says what is left."""
+        dtype = self.dtype if family.has_bf16 else torch.float32
+        return replace(self, dtype=dtype, graphs=self.graphs and family.cuda_graphs)
 
     @property
     def on_gpu(self) -> bool:

@@ -108,7 +108,13 @@ class Phase(ABC):
 
     def comparable_batch(self, step: int) -> Step:
         """A batch on which any two ways of computing the step should agree up to rounding."""
-        return self.batch(step)
+        batch = self.batch(step)
+        if not all(
+            part.keyed_dropout for part in self.model.modules() if isinstance(part, Backbone)
+        ):
+            for arrays in batch.passes:
+                del arrays["keys"]
+        return batch
 
     @contextmanager
     def running_on(self, backend: Backend) -> Iterator[None]:

@@ -3,10 +3,12 @@
 from ._backend import form_for
 from .attention import varlen_attention
 from .contrastive import info_nce
+from .geglu import geglu
 from .gelu import bias_gelu
 from .layer_norm import dropout_add_layer_norm
 from .mlm import mlm_loss_and_sample
 from .modules import InfoNCELoss, MLMLossAndSample, RTDLoss
+from .rotary import rotary_angles, rotary_embedding
 from .rtd import rtd_loss
 
 __all__ = [
@@ -16,8 +18,11 @@ __all__ = [
     "bias_gelu",
     "dropout_add_layer_norm",
     "form_for",
+    "geglu",
     "info_nce",
     "mlm_loss_and_sample",
+    "rotary_angles",
+    "rotary_embedding",
     "rtd_loss",
     "varlen_attention",
 ]

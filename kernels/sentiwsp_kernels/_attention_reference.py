@@ -1,4 +1,8 @@
-"""Variable-length attention in PyTorch: sequences of like length are padded and batched together."""
+"""Variable-length attention in PyTorch: sequences of like length are padded and batched together.
+
+A group of long sequences is worked through a tile of queries at a time. With a window, a tile meets
+only the keys that it can reach.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,13 @@ _ROW_COST = 32  # What moving one padded row costs, in scores.
 _MAX_SCORES = 2**21  # In one group, so that its passes stay in cache.
 _SHORT = 96  # Up to here fp32 products are as fast as bf16 ones, and need no set-up per shape.
 
-Kept = list[Tensor]  # For each group: its q, k and v, its probabilities, and those after dropout.
+_LONG = 1024  # Past this many keys a query, the backward pass computes the probabilities again.
+_LONG_TILE, _WINDOW_TILE = 256, 64  # Queries.
+_MASKED = -1e30  # Not -inf, since a padding row may have nothing but padding in its window.
+
+# For each group: its q, k and v, and then each tile's probabilities before and after dropout.
+Kept = list[Tensor]
+Tile = tuple[slice, slice]  # Queries, and the keys that they attend to.
 
 
 @dataclass
@@ -26,7 +36,7 @@ class _Group:
     length: int
     tokens: Tensor  # [sequences, 1, length, 1], the token at each place
     real: Tensor  # [sequences * heads, length, 1], 1 or 0
-    padding: Tensor  # [sequences * heads, 1, length], 0 or -inf
+    padding: Tensor  # [sequences * heads, 1, length], 0 or _MASKED
 
 
 @dataclass
@@ -78,7 +88,9 @@ def _layout(offsets: tuple[int, ...], tokens: int, heads: int, device: torch.dev
         reals.append(real.flatten())
         rows = slice(size, size + real.numel())
         ones = real.float()
-        groups.append(_Group(rows, length, token[..., None], ones[:, :, None], ones.log()[:, None]))
+        groups.append(
+            _Group(rows, length, token[..., None], ones[:, :, None], (ones[:, None] - 1) * -_MASKED)
+        )
         done, size = done + count, rows.stop
     from_out, real = torch.cat(sources), torch.cat(reals)
     to_out = from_out.new_full((tokens * heads,), size)
@@ -94,44 +106,127 @@ def _dtype(group: _Group, qkv: Tensor) -> torch.dtype:
     return torch.bfloat16 if fast_in_bf16 else torch.float32
 
 
+def _tiles(length: int, window: int | None) -> list[Tile]:
+    reach = length if window is None else window
+    if length > 2 * reach + _WINDOW_TILE:
+        step = _WINDOW_TILE
+    else:
+        step = _LONG_TILE if length > _LONG else length
+    return [
+        (slice(n, min(n + step, length)), slice(max(n - reach, 0), min(n + step + reach, length)))
+        for n in range(0, length, step)
+    ]
+
+
+def _is_kept(tile: Tile) -> bool:
+    _, columns = tile
+    return bool(columns.stop - columns.start <= _LONG)
+
+
+@lru_cache(maxsize=64)
+def _band(
+    rows: int, columns: int, shift: int, window: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """0 within the window and -inf outside it, for a tile whose first query is key `shift`."""
+    distance = torch.arange(shift, shift + rows, device=device)[:, None] - torch.arange(
+        columns, device=device
+    )
+    return (distance.abs() <= window).to(dtype).log()
+
+
+@dataclass
+class _Softmax:
+    """How a tile's queries and keys become its probabilities, before and after dropout."""
+
+    heads: int
+    keys: Tensor | None
+    site: int
+    p: float
+    window: int | None
+
+    def __call__(self, group: _Group, tile: Tile, q: Tensor, k: Tensor) -> list[Tensor]:
+        (rows, columns), dtype = tile, q.dtype
+        padding = group.padding[:, :, columns].to(dtype)
+        scores = torch.baddbmm(padding, q[:, rows], k[:, columns].mT, alpha=q.shape[2] ** -0.5)
+        if self.window is not None and self.window < group.length - 1:
+            scores += _band(
+                *scores.shape[1:], rows.start - columns.start, self.window, dtype, q.device
+            )
+        probabilities = torch.softmax(scores, 2, out=scores)
+        if self.keys is None:
+            return [probabilities, probabilities]
+        hashes = column_keys(self.site, power_of_two(group.length) * self.heads, q.device)
+        hashes = hashes.view(-1, self.heads)[columns].T.contiguous()[:, None]
+        keep = keep_mask(self.keys[group.tokens[:, :, rows]], hashes, self.p, dtype)
+        return [probabilities, keep.view_as(scores).mul_(probabilities)]
+
+
+def _product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return torch.baddbmm(a.new_empty(()), a, b, beta=0, alpha=scale)
+
+
 def forward(
-    qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float, keep: bool
+    qkv: Tensor,
+    offsets: Tensor,
+    keys: Tensor | None,
+    site: int,
+    p: float,
+    window: int | None,
+    keep: bool,
 ) -> tuple[Tensor, Kept]:
     tokens, _, heads, dim = qkv.shape
     layout = _layout(tuple(offsets.tolist()), tokens, heads, qkv.device)
+    softmax = _Softmax(heads, keys, site, p, window)
     padded = qkv.reshape(-1, dim).index_select(0, layout.from_qkv).view(3, layout.size, dim)
     out, kept = qkv.new_empty(layout.size + 1, dim), []
     out[-1] = 0
     for group in layout.groups:
-        dtype, length = _dtype(group, qkv), group.length
-        parts = padded[:, group.rows].unflatten(1, (-1, length))
-        q, k, v = parts.to(dtype)
-        scores = torch.baddbmm(group.padding.to(dtype), q, k.mT, alpha=dim**-0.5)
-        dropped = probabilities = torch.softmax(scores, 2, out=scores)
-        if keys is not None:
-            columns = column_keys(site, power_of_two(length) * heads, qkv.device)
-            columns = columns.view(-1, heads)[:length].T.contiguous()[:, None]
-            dropped = keep_mask(keys[group.tokens], columns, p, dtype).view_as(scores).mul_(scores)
-        out[group.rows] = torch.baddbmm(v, dropped, v, beta=0, alpha=1 / (1 - p)).view(-1, dim)
-        if keep:
-            kept += [parts, probabilities, dropped]
+        parts = padded[:, group.rows].unflatten(1, (-1, group.length))
+        q, k, v = parts.to(_dtype(group, qkv))
+        kept += [parts] if keep else []
+        for rows, columns in _tiles(group.length, window):
+            _, dropped = both = softmax(group, (rows, columns), q, k)
+            out[group.rows].view_as(q)[:, rows] = _product(dropped, v[:, columns], 1 / (1 - p))
+            kept += both if keep and _is_kept((rows, columns)) else []
     return out.index_select(0, layout.to_out).view(tokens, heads, dim), kept
 
 
-def backward(upstream: Tensor, offsets: Tensor, kept: Kept, p: float) -> Tensor:
+def backward(
+    upstream: Tensor,
+    offsets: Tensor,
+    keys: Tensor | None,
+    site: int,
+    p: float,
+    window: int | None,
+    kept: Kept,
+) -> Tensor:
     tokens, heads, dim = upstream.shape
     layout = _layout(tuple(offsets.tolist()), tokens, heads, upstream.device)
+    softmax, stored = _Softmax(heads, keys, site, p, window), iter(kept)
     padded = upstream.reshape(-1, dim).index_select(0, layout.from_out)
     grads = upstream.new_empty(3, layout.size + 1, dim)
     grads[:, -1] = 0
     gain = 1 / (1 - p)
-    for index, group in enumerate(layout.groups):
-        parts, probabilities, dropped = kept[3 * index : 3 * index + 3]
-        q, k, v = parts.to(dropped.dtype)
+    for group in layout.groups:
+        q, k, v = next(stored).to(_dtype(group, upstream))
         g = padded[group.rows].view_as(q).to(q.dtype).mul_(group.real.to(q.dtype))
-        ds = torch.bmm(g, v.mT).mul_(dropped)
-        ds.addcmul_(probabilities, ds.sum(2, keepdim=True), value=-1)
-        products = (ds, k, gain * dim**-0.5), (ds.mT, q, gain * dim**-0.5), (dropped.mT, g, gain)
-        for grad, (a, b, alpha) in zip(grads[:, group.rows], products, strict=True):
-            grad.copy_(torch.baddbmm(b, a, b, beta=0, alpha=alpha).view(-1, dim))
+        tiles, target = _tiles(group.length, window), grads[:, group.rows].unflatten(1, q.shape[:2])
+        # Where several tiles share a key, its gradients are added up in fp32.
+        sums = q.new_zeros(2, *q.shape, dtype=torch.float32) if len(tiles) > 1 else None
+        for tile in tiles:
+            rows, columns = tile
+            both = [next(stored), next(stored)] if _is_kept(tile) else softmax(group, tile, q, k)
+            probabilities, dropped = both
+            ds = torch.bmm(g[:, rows], v[:, columns].mT).mul_(dropped)
+            ds.addcmul_(probabilities, ds.sum(2, keepdim=True), value=-1)
+            target[0, :, rows] = _product(ds, k[:, columns], gain * dim**-0.5)
+            dk = _product(ds.mT, q[:, rows], gain * dim**-0.5)
+            dv = _product(dropped.mT, g[:, rows], gain)
+            if sums is None:
+                target[1], target[2] = dk, dv
+            else:
+                sums[0, :, columns].add_(dk)
+                sums[1, :, columns].add_(dv)
+        if sums is not None:
+            target[1:] = sums
     return grads.view(-1, dim).index_select(0, layout.to_qkv).view(tokens, 3, heads, dim)

@@ -2,7 +2,7 @@
 
 The backward pass recomputes the probabilities from each row's log-sum-exp, and needs no atomics: a
 program owns its block once as keys and once as queries. One program past the last sequence zeroes
-the rows that belong to none.
+the rows that belong to none. With a window, a program visits only the tiles that reach into it.
 """
 
 from __future__ import annotations
@@ -55,6 +55,26 @@ def _span(offsets: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.ten
 
 
 @jit
+def _reach(
+    first: tl.tensor, attended: tl.tensor, window: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The first and the end of the tokens that the block from `first` on attends to."""
+    low, high = first * 0, attended
+    if window is not None:
+        low, high = tl.maximum(first - window, 0), tl.minimum(first + BLOCK + window, attended)
+    return low, high
+
+
+@jit
+def _windowed(
+    scores: tl.tensor, rows: tl.tensor, columns: tl.tensor, window: tl.tensor
+) -> tl.tensor:
+    if window is not None:
+        scores = tl.where(tl.abs(rows[:, None] - columns[None, :]) <= window, scores, -1e30)
+    return scores
+
+
+@jit
 def _forward_kernel(
     qkv: tl.tensor,
     offsets: tl.tensor,
@@ -67,6 +87,7 @@ def _forward_kernel(
     cut: tl.tensor,
     gain: tl.tensor,
     scale: tl.tensor,
+    window: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
@@ -82,18 +103,19 @@ def _forward_kernel(
     attended = tl.where(tl.program_id(0) < sequences, length, 0)
     for first in range(tl.program_id(2) * BLOCK, length, tl.num_programs(2) * BLOCK):
         rows = first + tl.arange(0, BLOCK)
+        low, high = _reach(first, attended, window, BLOCK)
         q = _load(source, rows, attended, 3 * WIDTH, DIM, PADDED)
         peak = tl.full((BLOCK,), -1e30, tl.float32)
         total = tl.zeros((BLOCK,), tl.float32)
         mixed = tl.zeros((BLOCK, PADDED), tl.float32)
         if keys is not None:
             row_key = tl.load(keys + start + rows, rows < length, 0) | 1
-        for other in range(0, attended, STEP):
+        for other in range(low, high, STEP):
             columns = other + tl.arange(0, STEP)
             k = _load(source + WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
             v = _load(source + 2 * WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
             s = tl.dot(q, tl.trans(k), input_precision="tf32x3") * (scale * 1.4426950408889634)
-            s = tl.where((columns < length)[None, :], s, -1e30)
+            s = tl.where((columns < length)[None, :], _windowed(s, rows, columns, window), -1e30)
             new_peak = tl.maximum(peak, tl.max(s, 1))
             p, fade = tl.exp2(s - new_peak[:, None]), tl.exp2(peak - new_peak)
             total = total * fade + tl.sum(p, 1)
@@ -122,6 +144,7 @@ def _backward_kernel(
     cut: tl.tensor,
     gain: tl.tensor,
     scale: tl.tensor,
+    window: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
@@ -140,13 +163,14 @@ def _backward_kernel(
     to_log2 = scale * 1.4426950408889634
     for first in range(tl.program_id(2) * BLOCK, length, tl.num_programs(2) * BLOCK):
         mine = first + tl.arange(0, BLOCK)
+        low, high = _reach(first, attended, window, BLOCK)
 
         # As keys and values. Tiles here are [keys, queries].
         k = _load(source + WIDTH, mine, attended, 3 * WIDTH, DIM, PADDED)
         v = _load(source + 2 * WIDTH, mine, attended, 3 * WIDTH, DIM, PADDED)
         dk = tl.zeros((BLOCK, PADDED), tl.float32)
         dv = tl.zeros((BLOCK, PADDED), tl.float32)
-        for other in range(0, attended, STEP):
+        for other in range(low, high, STEP):
             rows = other + tl.arange(0, STEP)
             q = _load(source, rows, length, 3 * WIDTH, DIM, PADDED)
             g = _load(upstream, rows, length, WIDTH, DIM, PADDED)
@@ -154,6 +178,7 @@ def _backward_kernel(
             expected = tl.sum(g.to(tl.float32) * o.to(tl.float32), 1)
             log_sum = tl.load(log_sums + rows * HEADS, rows < length, 1e30)
             s = tl.dot(k, tl.trans(q), input_precision="tf32x3") * to_log2
+            s = _windowed(s, mine, rows, window)
             p = tl.exp2(tl.where((mine < length)[:, None], s, -1e30) - log_sum[None, :])
             dp = tl.dot(v, tl.trans(g), input_precision="tf32x3") * gain
             kept = p
@@ -173,11 +198,12 @@ def _backward_kernel(
         expected = tl.sum(g.to(tl.float32) * o.to(tl.float32), 1)
         log_sum = tl.load(log_sums + mine * HEADS, mine < length, 1e30)
         dq = tl.zeros((BLOCK, PADDED), tl.float32)
-        for other in range(0, attended, STEP):
+        for other in range(low, high, STEP):
             columns = other + tl.arange(0, STEP)
             their_k = _load(source + WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
             their_v = _load(source + 2 * WIDTH, columns, length, 3 * WIDTH, DIM, PADDED)
             s = tl.dot(q, tl.trans(their_k), input_precision="tf32x3") * to_log2
+            s = _windowed(s, mine, columns, window)
             p = tl.exp2(tl.where((columns < length)[None, :], s, -1e30) - log_sum[:, None])
             dp = tl.dot(g, tl.trans(their_v), input_precision="tf32x3") * gain
             if keys is not None:
@@ -201,6 +227,7 @@ def _launch(
     tensors: tuple[Tensor, ...],
     site: int,
     p: float,
+    window: int | None,
 ) -> None:
     tokens, _, heads, dim = qkv.shape
     sequences, padded = len(offsets) - 1, max(power_of_two(dim), 16)
@@ -224,6 +251,7 @@ def _launch(
         threshold(p),
         1 / (1 - p),
         dim**-0.5,
+        window,
         HEADS=heads,
         DIM=dim,
         PADDED=padded,
@@ -241,10 +269,10 @@ def outputs(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def forward(
-    qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float
+    qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
     results = outputs(qkv)
-    _launch(_forward_kernel, qkv, offsets, keys, results, site, p)
+    _launch(_forward_kernel, qkv, offsets, keys, results, site, p, window)
     return results
 
 
@@ -257,7 +285,8 @@ def backward(
     upstream: Tensor,
     site: int,
     p: float,
+    window: int | None,
 ) -> Tensor:
     d_qkv = torch.empty_like(qkv)
-    _launch(_backward_kernel, qkv, offsets, keys, (out, log_sums, upstream, d_qkv), site, p)
+    _launch(_backward_kernel, qkv, offsets, keys, (out, log_sums, upstream, d_qkv), site, p, window)
     return d_qkv

@@ -18,6 +18,16 @@ _ROWS, _COLUMNS = 16, 128
 
 
 @jit
+def normal_cdf(z: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+
+
+@jit
+def normal_density(z: tl.tensor) -> tl.tensor:
+    return tl.exp(-0.5 * z * z) * 0.3989422804014327
+
+
+@jit
 def _kernel(
     x: tl.tensor,
     bias: tl.tensor,
@@ -38,11 +48,11 @@ def _kernel(
         at = rows[:, None] * width + columns[None, :]
         tile = (rows < count)[:, None] & (columns < width)[None, :]
         z = tl.load(x + at, tile, 0.0).to(tl.float32) + b[None, :]
-        below = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+        below = normal_cdf(z)
         if upstream is None:
             tl.store(out + at, z * below, tile)
         else:
-            derivative = below + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
+            derivative = below + z * normal_density(z)
             dz = tl.load(upstream + at, tile, 0.0).to(tl.float32) * derivative
             tl.store(out + at, dz, tile)
             d_bias += dz

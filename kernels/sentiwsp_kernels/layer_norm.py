@@ -2,6 +2,8 @@
 
 total = residual + dropout(x + x_bias)      x, residual [rows, H]
 out = layer_norm(total) * weight + bias     x_bias, weight, bias [H]
+
+A post-norm model carries `out` on as its residual, and a pre-norm model carries `total`.
 """
 
 from __future__ import annotations
@@ -55,8 +57,10 @@ def _forward_kernel(
     v = tl.where(tile, v - mean[:, None], 0.0)
     rstd = 1 / tl.sqrt(tl.sum(v * v, 1) / width + eps)
     w = tl.load(weight + columns, real, 0.0).to(tl.float32)
-    b = tl.load(bias + columns, real, 0.0).to(tl.float32)
-    tl.store(out + at, v * rstd[:, None] * w[None, :] + b[None, :], tile)
+    v = v * rstd[:, None] * w[None, :]
+    if bias is not None:
+        v += tl.load(bias + columns, real, 0.0).to(tl.float32)[None, :]
+    tl.store(out + at, v, tile)
     tl.store(stats + rows, mean, inside)
     tl.store(stats + count + rows, rstd, inside)
 
@@ -64,6 +68,7 @@ def _forward_kernel(
 @jit
 def _backward_kernel(
     upstream: tl.tensor,
+    d_total: tl.tensor,
     total: tl.tensor,
     stats: tl.tensor,
     weight: tl.tensor,
@@ -97,6 +102,8 @@ def _backward_kernel(
         d_bias += g
         g *= w[None, :]
         d = (g - (tl.sum(g, 1)[:, None] + unit * tl.sum(g * unit, 1)[:, None]) / width) * rstd
+        if d_total is not None:
+            d += tl.load(d_total + at, tile, 0.0).to(tl.float32)
         tl.store(d_residual + at, d, tile)
         if keys is not None:
             row_key = tl.load(keys + rows, inside, 0) | 1
@@ -111,10 +118,10 @@ def _backward_kernel(
     tl.store(mine + 2 * width, tl.sum(d_bias, 0), real)
 
 
-def _forward_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward_outputs(x: Tensor, residual: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return (
         x.new_empty(x.shape),
-        x.new_empty(x.shape),
+        residual.new_empty(x.shape),
         x.new_empty(2, x.shape[0], dtype=torch.float32),
     )
 
@@ -124,13 +131,13 @@ def _forward_triton(
     residual: Tensor,
     x_bias: Tensor | None,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     keys: Tensor | None,
     site: int,
     p: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    outputs, tile = _forward_outputs(x), row_tile(x.shape[1], 2048)
+    outputs, tile = _forward_outputs(x, residual), row_tile(x.shape[1], 2048)
     launch(
         _forward_kernel,
         (cdiv(len(x), tile["ROWS"]),),
@@ -153,23 +160,26 @@ def _forward_triton(
 
 def _backward_triton(
     upstream: Tensor,
+    d_total: Tensor | None,
     total: Tensor,
     stats: Tensor,
     weight: Tensor,
     keys: Tensor | None,
     site: int,
     p: float,
+    biases: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     # Three running sums a value: half the usual values to a thread keeps them in registers.
     tile = row_tile(total.shape[1], 2048)
     tile["num_warps"] = min(2 * tile["num_warps"], 16)
     programs = reducing_programs(cdiv(len(total), tile["ROWS"]))
-    dx, d_residual = torch.empty_like(total), torch.empty_like(total)
+    dx, d_residual = torch.empty_like(upstream), torch.empty_like(total)
     partial = stats.new_empty(programs, 3, len(weight))
     launch(
         _backward_kernel,
         (programs,),
         upstream,
+        d_total,
         total,
         stats,
         weight,
@@ -200,58 +210,70 @@ def _forward_reference(
     residual: Tensor,
     x_bias: Tensor | None,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     keys: Tensor | None,
     site: int,
     p: float,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if x_bias is not None:
-        x = x + x_bias.to(x.dtype)
+    y = x if x_bias is None else x + x_bias.to(x.dtype)
     if keys is None:
-        total = residual + x
+        total = residual + y
     else:
-        total = torch.addcmul(residual, x, _keep(x, keys, site, p), value=1 / (1 - p))
+        total = torch.addcmul(residual, y, _keep(y, keys, site, p), value=1 / (1 - p))
     out, mean, rstd = torch.native_layer_norm(
-        total.to(_norm_dtype(x)), weight.shape, weight.float(), bias.float(), eps
+        total.to(_norm_dtype(total)),
+        weight.shape,
+        weight.float(),
+        None if bias is None else bias.float(),
+        eps,
     )
     return out.to(x.dtype), total, torch.cat([mean, rstd]).view(2, len(x))
 
 
 def _backward_reference(
     upstream: Tensor,
+    d_total: Tensor | None,
     total: Tensor,
     stats: Tensor,
     weight: Tensor,
     keys: Tensor | None,
     site: int,
     p: float,
+    biases: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, w, mean, rstd = _norm_dtype(total), weight.float(), stats[0, :, None], stats[1, :, None]
-    # The CPU's LayerNorm sums its weights' gradients in the values' dtype, so those are taken here.
-    d = torch.ops.aten.native_layer_norm_backward(
-        upstream.to(dtype), total.to(dtype), w.shape, mean, rstd, w, w, (True, False, False)
-    )[0].to(total.dtype)
-    unit = total - mean.to(total.dtype)
-    d_weight = column_sums(unit.mul_(rstd.to(total.dtype)).mul_(upstream))
-    dx = d.clone() if keys is None else _keep(d, keys, site, p).mul_(d).mul_(1 / (1 - p))
-    return dx, d, torch.stack([column_sums(dx), d_weight, column_sums(upstream)])
+    # The CPU's LayerNorm sums its weight's gradient in the values' dtype, so 16 bits would not do.
+    summed = dtype == torch.float32 and not biases
+    d, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        upstream.to(dtype), total.to(dtype), w.shape, mean, rstd, w, w, (True, summed, False)
+    )
+    d = d.to(total.dtype) if d_total is None else d.add_(d_total).to(total.dtype)
+    if not summed:
+        unit = total - mean.to(total.dtype)
+        d_weight = column_sums(unit.mul_(rstd.to(total.dtype)).mul_(upstream))
+    if keys is None:
+        dx = d.to(upstream.dtype, copy=True)
+    else:
+        dx = _keep(d, keys, site, p).mul_(d).mul_(1 / (1 - p)).to(upstream.dtype)
+    d_x_bias, d_bias = (column_sums(each if biases else each[:0]) for each in (dx, upstream))
+    return dx, d, torch.stack([d_x_bias, d_weight, d_bias])
 
 
 _forward = define(
-    "dropout_add_layer_norm(Tensor x, Tensor residual, Tensor? x_bias, Tensor weight, Tensor bias,"
+    "dropout_add_layer_norm(Tensor x, Tensor residual, Tensor? x_bias, Tensor weight, Tensor? bias,"
     " Tensor? keys, int site, float p, float eps) -> (Tensor, Tensor, Tensor)",
     triton=_forward_triton,
     reference=_forward_reference,
     fake=_forward_outputs,
 )
 _backward = define(
-    "dropout_add_layer_norm_backward(Tensor upstream, Tensor total, Tensor stats, Tensor weight,"
-    " Tensor? keys, int site, float p) -> (Tensor, Tensor, Tensor)",
+    "dropout_add_layer_norm_backward(Tensor upstream, Tensor? d_total, Tensor total, Tensor stats,"
+    " Tensor weight, Tensor? keys, int site, float p, bool biases) -> (Tensor, Tensor, Tensor)",
     triton=_backward_triton,
     reference=_backward_reference,
-    fake=lambda g, x, stats, *_: (
-        x.new_empty(x.shape),
+    fake=lambda g, _d_total, x, stats, *_: (
+        g.new_empty(x.shape),
         x.new_empty(x.shape),
         stats.new_empty(3, x.shape[1]),
     ),
@@ -259,17 +281,25 @@ _backward = define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, _, x_bias, weight, _, keys, ctx.site, ctx.p, _ = inputs
-    ctx.has_x_bias = x_bias is not None
-    ctx.mark_non_differentiable(*output[1:])
+    x, _, x_bias, weight, bias, keys, ctx.site, ctx.p, _ = inputs
+    _, total, stats = output
+    ctx.has_x_bias, ctx.has_bias, ctx.dtype = x_bias is not None, bias is not None, x.dtype
+    ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:], weight, keys)
+    ctx.save_for_backward(total, stats, weight, keys)
 
 
-def _differentiate(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    dx, d_residual, sums = _backward(upstream, *ctx.saved_tensors, ctx.site, ctx.p)
+def _differentiate(
+    ctx: Any, upstream: Tensor | None, d_total: Tensor | None, _: Any
+) -> tuple[Tensor | None, ...]:
+    total, *rest = ctx.saved_tensors
+    if upstream is None:  # Only the total was used.
+        upstream = torch.zeros_like(total, dtype=ctx.dtype)
+    biases = ctx.has_x_bias or ctx.has_bias
+    dx, d_residual, sums = _backward(upstream, d_total, total, *rest, ctx.site, ctx.p, biases)
     d_x_bias, d_weight, d_bias = sums.unbind()
-    return dx, d_residual, d_x_bias if ctx.has_x_bias else None, d_weight, d_bias, *[None] * 4
+    d_x_bias, d_bias = d_x_bias if ctx.has_x_bias else None, d_bias if ctx.has_bias else None
+    return dx, d_residual, d_x_bias, d_weight, d_bias, None, None, None, None
 
 
 _apply = differentiable(_forward, _save, _differentiate)
@@ -279,26 +309,31 @@ def dropout_add_layer_norm(
     x: Tensor,
     residual: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     *,
     x_bias: Tensor | None = None,
     eps: float = 1e-12,
     dropout: float = 0.0,
     keys: Tensor | None = None,
     site: int = 0,
-) -> Tensor:
+    prenorm: bool = False,
+) -> Any:
     """`layer_norm(residual + dropout(x + x_bias))` for `[..., H]`, in the wider of their dtypes.
 
+    With `prenorm` it returns that in the dtype of `x`, and also the sum, in the wider dtype.
     `keys`, random int32 `[...]`, and `site` fix the dropout mask; by default it follows torch's
     generator.
     """
-    width, device = check_rows("x", x), x.device
-    check("residual", residual, x.shape, device)
+    width, shape, device = check_rows("x", x), x.shape, x.device
+    check("residual", residual, shape, device)
     check("weight", weight, (width,), device)
-    check("bias", bias, (width,), device)
-    if x_bias is not None:
-        check("x_bias", x_bias, (width,), device)
-    keys = row_keys(dropout, keys, site, x.shape[:-1], device)
-    dtype = torch.promote_types(x.dtype, residual.dtype)
-    rows = x.reshape(-1, width).to(dtype), residual.reshape(-1, width).to(dtype)
-    return _apply(*rows, x_bias, weight, bias, keys, site, dropout, eps)[0].view(x.shape)
+    for name, optional in (("bias", bias), ("x_bias", x_bias)):
+        if optional is not None:
+            check(name, optional, (width,), device)
+    keys = row_keys(dropout, keys, site, shape[:-1], device)
+    wider = torch.promote_types(x.dtype, residual.dtype)
+    x, residual = x.reshape(-1, width), residual.reshape(-1, width).to(wider)
+    out, total, _ = _apply(
+        x if prenorm else x.to(wider), residual, x_bias, weight, bias, keys, site, dropout, eps
+    )
+    return (out.view(shape), total.view(shape)) if prenorm else out.view(shape)

@@ -98,7 +98,10 @@ def test_repeated_label_names_lose_no_score(folder):
         )
 
 
-@pytest.mark.parametrize("name", ["bert", "electra-discriminator", "roberta"])
+@pytest.mark.parametrize(
+    "name",
+    ["bert", "electra-discriminator", "roberta", "distilbert", "modernbert", "deberta-v3", "xlnet"],
+)
 def test_a_head_is_kept_by_label_name(name, models, flags, tmp_path):
     folder = shutil.copytree(models / name, tmp_path / name)
     classifier(folder, id2label={0: "POSITIVE", 1: "other", 2: "Negative"})

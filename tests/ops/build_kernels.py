@@ -62,6 +62,12 @@ def exercise(dtype, everything):
     for sequences, dim, p in [(128, 64, 0.1), (28, 64, 0.1), (128, 32, 0.1), (28, 64, 0.0)]:
         qkv = floats(tokens, 3, 12, dim)
         ops.varlen_attention(qkv, whole(sequences + 1), dropout=p).sum().backward()
+    qkv, angles = floats(tokens, 3, 12, 64), whole(tokens, 2, 32, dtype=torch.float32)
+    for sequences in (128, 4):  # These and the next three lines are ModernBERT's.
+        ops.varlen_attention(qkv, whole(sequences + 1), window=64).sum().backward()
+    ops.rotary_embedding(qkv, angles).sum().backward()
+    residual = floats(*x.shape, dtype=torch.float32)
+    sum(ops.dropout_add_layer_norm(x, residual, vector, None, prenorm=True)).sum().backward()
     flat = whole(4096, dtype=torch.float32)
     adamw_step((flat,) * 4, whole(4096, dtype=dtype), flat[:4], lr_scale=1.0, decay=0.01, eps=1e-6)
 

@@ -53,7 +53,7 @@ def test_any_size_and_strides(name, device, rows, width, how, reduction):
     assert_matches(case, tensors, 1e-4, **{"reduction": reduction} if case.loss else {})
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n != "varlen_attention"])
+@pytest.mark.parametrize("name", [n for n in CASES if not n.startswith(("varlen", "rotary"))])
 def test_any_leading_shape(name, device):
     case = CASES[name]
     options = {"reduction": "none"} if case.loss else {}
@@ -124,7 +124,7 @@ def test_inputs_survive_and_backward_repeats(name, device):
     assert (upstream == 3).all()
 
 
-@pytest.mark.parametrize("name", [n for n in CASES if n not in ("varlen_attention", "info_nce")])
+@pytest.mark.parametrize("name", [n for n in CASES if not n.startswith(("varlen", "info_nce"))])
 def test_sums_over_rows_keep_their_precision(name, monkeypatch):
     monkeypatch.setattr("sentiwsp_kernels._chunked.chunk_rows", lambda *_: 32)
     for rows in (32, 32 * 256):
@@ -192,7 +192,7 @@ def test_compiles_whole(name, backend, device):
         assert all(error(actual[k], expected[k]) < 1e-5 for k in expected)
 
 
-@every_op
+@pytest.mark.parametrize("name", [n for n in CASES if n != "rotary_embedding"])
 def test_errors_name_the_argument(name):
     case = CASES[name]
     tensors = case.make(9, 8)

@@ -1,4 +1,4 @@
-"""Each phase's loss and every gradient, against `transformers` in float64."""
+"""Each phase's loss and every gradient, for each family, against `transformers` in float64."""
 
 from functools import partial
 
@@ -10,12 +10,36 @@ import transformers as hf
 
 from engine.models.config import Config
 from engine.models.families import family_of
-from engine.models.pretrained import detection_names
+from engine.models.stock_backbone import StockEncoder
 
+from ..checkpoints import PADDING_FREE, STOCK
 from ..support import assert_close, gradients, loop_of, metrics, run
 
 EXACT = "--precision fp32 --dropout 0"
-FAMILIES = {"electra": "electra-discriminator", "bert": "bert", "roberta": "roberta"}
+PUBLISHED = [
+    "answerdotai/ModernBERT-base",
+    "distilbert/distilbert-base-uncased",
+    "FacebookAI/xlm-roberta-base",
+    "sentence-transformers/all-mpnet-base-v2",
+    "albert/albert-base-v2",
+]
+every_model = pytest.mark.parametrize(
+    "name", [*PADDING_FREE, *STOCK, *(pytest.param(n, marks=pytest.mark.slow) for n in PUBLISHED)]
+)
+
+
+@pytest.fixture
+def chosen(name, models, form, device):
+    """The flags for one model in one implementation of the ops. The interpreter gets less to do."""
+    folder = name if name in PUBLISHED else models / name
+    size = "--batch-size 2" if form == "triton" or name in PUBLISHED else ""
+    return f"{EXACT} --model {folder} --kernels {form} --device {device.type} {size}"
+
+
+def double(kind, folder):
+    """XLNet makes its position table in fp32 whatever its weights are, so it stays in fp32."""
+    model = kind.from_pretrained(folder)
+    return model if model.config.model_type == "xlnet" else model.double()
 
 
 def tensors(sequences, pad_id=0):
@@ -27,35 +51,97 @@ def tensors(sequences, pad_id=0):
     return batch | {"ids": batch["ids"].masked_fill(~batch["real"], pad_id)}
 
 
+def one_by_one(model, tokenizer, sequences, ids=None):
+    """The model's first output for each sequence by itself, where no padding can reach it."""
+    ids = torch.from_numpy(sequences.columns["ids"]).long() if ids is None else ids
+    types = tokenizer("").get("token_type_ids")
+    outputs = []
+    for row in ids.split(sequences.lengths.tolist()):
+        extra = {}
+        if types:
+            extra["token_type_ids"] = F.pad(torch.tensor([types]), (len(row) - len(types), 0))
+        outputs.append(model(input_ids=row[None], **extra)[0][0])
+    return outputs
+
+
 def assert_same_gradients(module, part, model):
-    family = family_of(Config("", model.config.to_dict()))
-    names = detection_names if part == "detection" else partial(family.stored_names, part)
-    named = model.named_parameters(remove_duplicate=False)
-    theirs = {name.removeprefix(f"{model.base_model_prefix}."): weight for name, weight in named}
-    for name, weight in module.named_parameters():
-        expected = torch.cat([theirs[each].grad for each in names(name)])
-        assert_close(weight.grad, expected, 3e-4)
+    named = dict(model.named_parameters(remove_duplicate=False))
+    if isinstance(module, StockEncoder):
+        module, names, theirs = module.model, lambda name: [name], named
+    elif hasattr(module, "dense") or part == "encoder":
+        family = family_of(Config("", model.config.to_dict()))
+        names = partial(family.stored_names, part)
+        theirs = {name.removeprefix(f"{model.base_model_prefix}."): w for name, w in named.items()}
+    else:  # A stock model holds its own head.
+        return
+    pairs = [
+        (weight.grad, torch.cat([gradient_of(theirs[each]) for each in names(name)]))
+        for name, weight in module.named_parameters()
+    ]
+    typical = torch.stack([expected.norm() for _, expected in pairs]).median()
+    for actual, expected in pairs:  # Some cancel to zero, such as that of a key's bias.
+        assert (actual.cpu() - expected).norm() <= 1e-3 * max(expected.norm(), typical / 10)
 
 
-def test_word_step(flags, models):
-    loop = loop_of(f"{flags['word']} {EXACT}")
-    loss, ours, batch = gradients(loop)[0], loop.phase.model, tensors(loop.phase.masked(0))
-    generator = hf.ElectraForMaskedLM.from_pretrained(models / "electra-generator").double()
-    discriminator = hf.ElectraForPreTraining.from_pretrained(
-        models / "electra-discriminator"
-    ).double()
-    discriminator.electra.embeddings = generator.electra.embeddings
-    chosen, original = batch["chosen"], batch["original"]
-    generated = generator(batch["ids"], batch["real"], labels=original.masked_fill(~chosen, -100))
-    samples = (generated.logits.softmax(-1).cumsum(-1) <= batch["uniform"][..., None]).sum(-1)
-    corrupted = torch.where(chosen, samples, original)
-    detected = discriminator(corrupted, batch["real"], labels=corrupted != original)
-    (expected := generated.loss + 50 * detected.loss).backward()
+def gradient_of(weight):
+    return torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+
+@every_model
+def test_word_step(name, chosen, flags, tmp_path):
+    loop = loop_of(f"{flags['word']} {chosen} --mask-share 0.3")
+    loss, ours, sentences = gradients(loop)[0], loop.phase.model, loop.phase.masked(0)
+    loop.phase.export(tmp_path)
+    generator = double(hf.AutoModelForMaskedLM, tmp_path / "generator")
+    discriminator = double(hf.AutoModel, tmp_path / "model")
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "model")
+    if isinstance(ours.generator, StockEncoder):
+        generator.get_input_embeddings().weight = discriminator.get_input_embeddings().weight
+        generator.get_output_embeddings().weight = discriminator.get_input_embeddings().weight
+    elif "embeddings: shared" in ours.description:
+        discriminator.embeddings = generator.base_model.embeddings
+    columns = {name: torch.from_numpy(values) for name, values in sentences.columns.items()}
+    picked, original = columns["chosen"], columns["original"].long()
+    plain = tokenizer if isinstance(ours.generator, StockEncoder) else lambda _: {}
+    logits = torch.cat(one_by_one(generator, plain, sentences))[picked]
+    # Rounding could tip a draw to the next id, so ours are checked against their share and reused.
+    with torch.no_grad():
+        batch = loop.phase.backend.put(loop.phase.batch(0).passes[0])
+        corrupted = loop.phase.generate_and_replace(batch)[1][: sentences.tokens].cpu().long()
+    running = F.pad(logits.detach().softmax(1).cumsum(1), (1, 0))
+    below, above = running.gather(1, corrupted[picked, None] + torch.arange(2)).unbind(1)
+    draws = columns["uniform"][picked]
+    assert ((below - 1e-3 < draws) & (draws < above + 1e-3)).all()
+    assert corrupted[~picked].equal(original[~picked])
+
+    states = torch.cat(one_by_one(discriminator, tokenizer, sentences, corrupted))
+    head = {
+        n: w.detach().cpu().to(states.dtype).requires_grad_()
+        for n, w in ours.detection_head.named_parameters()
+    }
+    hidden = F.gelu(F.linear(states, head["dense.weight"], head["dense.bias"]))
+    detected = F.linear(hidden, head["out.weight"], head["out.bias"])[:, 0]
+    expected = F.cross_entropy(logits, original[picked]) + 50 * F.binary_cross_entropy_with_logits(
+        detected, (corrupted != original).to(detected.dtype)
+    )
+    expected.backward()
     assert_close(loss, expected)
     assert_same_gradients(ours.generator, "encoder", generator)
     assert_same_gradients(ours.generator_head, "generator", generator)
     assert_same_gradients(ours.discriminator, "encoder", discriminator)
-    assert_same_gradients(ours.detection_head, "detection", discriminator)
+    for name, weight in ours.detection_head.named_parameters():
+        assert_close(weight.grad, head[name].grad, 1e-3)
+
+
+def test_electras_own_detection_head(flags, models):
+    phase = loop_of(f"{flags['word']} {EXACT}").phase
+    theirs, sentences = (
+        double(hf.ElectraForPreTraining, models / "electra-discriminator"),
+        phase.masked(0),
+    )
+    batch, padded = phase.backend.put(phase.batch(0).passes[0]), tensors(sentences)
+    expected = theirs(padded["ids"], padded["real"], labels=padded["ids"] != padded["original"])
+    assert_close(phase.detect(batch, batch["ids"])[0] / sentences.tokens, expected.loss)
 
 
 def contrast(vectors, ids, size, loss, similarity):
@@ -75,53 +161,61 @@ def contrast(vectors, ids, size, loss, similarity):
     return sum(losses) / size
 
 
-@pytest.mark.parametrize(
-    ("family", "step", "loss", "similarity"),
-    [
-        ("electra", 0, "nll", "cosine"),
-        ("roberta", 2, "nll", "cosine"),
-        ("bert", 2, "nll", "dot"),
-        ("electra", 2, "triplet", "cosine"),
-        ("electra", 2, "pairwise", "cosine"),
-    ],
-)
-def test_sentence_step(family, step, loss, similarity, flags, models):
-    folder = models / FAMILIES[family]
-    loop = loop_of(
-        f"{flags['sentence']} {EXACT} --model {folder} --loss {loss} --similarity {similarity}"
-    )
+def check_sentence_step(flags, folder, step, loss, similarity):
+    loop = loop_of(f"{flags} --loss {loss} --similarity {similarity}")
     actual, (sequences, ids) = gradients(loop, step)[0], loop.phase.sequences(step)
-    assert len(sequences) == 6 * (2 if step == 0 else 4)
-    model = hf.AutoModel.from_pretrained(folder).double()
-    batch = tensors(sequences, model.config.pad_token_id)
-    expected = contrast(model(batch["ids"], batch["real"])[0][:, 0], ids, 6, loss, similarity)
-    expected.backward()
-    assert_close(actual, expected)
+    size = loop.phase.settings.training.batch_size
+    assert len(sequences) == size * (2 if step == 0 else 4)
+    model, tokenizer = double(hf.AutoModel, folder), hf.AutoTokenizer.from_pretrained(folder)
+    pool = {"xlnet": lambda x: x[-1], "modernbert": lambda x: x.mean(0)}.get(
+        model.config.model_type, lambda x: x[0]
+    )
+    vectors = torch.stack([pool(states) for states in one_by_one(model, tokenizer, sequences)])
+    (expected := contrast(vectors, ids, size, loss, similarity)).backward()
+    assert_close(actual, expected, 3e-4)
     assert_same_gradients(loop.phase.model, "encoder", model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("name", [*PADDING_FREE, *STOCK])
+def test_sentence_step(name, flags, models):
+    given = f"{flags['sentence']} {EXACT} --model {models / name}"
+    check_sentence_step(given, models / name, 2, "nll", "cosine")
+
+
+@pytest.mark.parametrize(
+    ("step", "loss", "similarity"),
+    [(0, "nll", "cosine"), (2, "nll", "dot"), (2, "triplet", "cosine"), (2, "pairwise", "cosine")],
+)
+def test_each_sentence_loss(step, loss, similarity, flags, models):
+    folder = models / "electra-discriminator"
+    check_sentence_step(f"{flags['sentence']} {EXACT}", folder, step, loss, similarity)
+
+
+@every_model
 @pytest.mark.parametrize("aspects", [False, True])
-def test_finetune_step(family, aspects, flags, models, reviews, tmp_path):
+def test_finetune_step(name, aspects, chosen, form, flags, reviews, tmp_path):
+    if aspects and form == "triton" and name != "bert":
+        pytest.skip("aspects reach the kernels only through BERT's token types")
     header, *rows = reviews.read_text("utf-8").splitlines()
     data = tmp_path / "aspects.tsv"
     data.write_text(
         "\n".join([f"aspect\t{header}", *(f"the plot\t{row}" for row in rows)]), "utf-8"
     )
-    chosen = f"--model {models / FAMILIES[family]} --train {data if aspects else reviews}"
-    loop = loop_of(f"{flags['finetune']} {EXACT} {chosen} --max-length 24")
+    loop = loop_of(
+        f"{flags['finetune']} {chosen} --train {data if aspects else reviews} --max-length 24"
+    )
     loss, phase = gradients(loop)[0], loop.phase
     phase.export(tmp_path)
-    model = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model").double()
-    examples = [phase.splits.train[row] for row in phase.rows(0)]
-    texts = [[e.aspect for e in examples]] * aspects + [[e.text for e in examples]]
+    model = double(hf.AutoModelForSequenceClassification, tmp_path / "model")
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path / "model")
+    examples = [phase.splits.train[row] for row in phase.rows(0)]
+    texts = [[e.text for e in examples]]
+    if aspects:
+        texts.insert(0, [e.aspect for e in examples])
     cut = "only_second" if aspects else True
     batch = tokenizer(*texts, padding=True, truncation=cut, return_tensors="pt")
-    expected = model(
-        **batch, labels=torch.tensor([model.config.label2id[e.label] for e in examples])
-    ).loss
-    expected.backward()
+    labels = torch.tensor([model.config.label2id[e.label] for e in examples])
+    (expected := model(**batch, labels=labels).loss).backward()
     assert_close(loss, expected)
     assert_same_gradients(phase.model.encoder, "encoder", model)
     assert_same_gradients(phase.model.head, "classifier", model)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -10,9 +11,8 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-import tokenizers
-
 from ..files.cells import UNSPACED
+from ..tokenizer import Tokenizer
 from .lexicon import fold
 
 # A code is a token's id, with these flags above it.
@@ -25,15 +25,9 @@ _LONGEST_CACHED = 100  # characters
 class Codes(dict[str, bytes]):
     """The codes of `prefix` and a piece of text, worked out when that piece is first seen."""
 
-    def __init__(
-        self, tokenizer: tokenizers.Tokenizer, unknown: int, lexicon: frozenset[str], prefix: str
-    ) -> None:
-        self.tokenizer, self.unknown, self.lexicon, self.prefix = (
-            tokenizer,
-            unknown,
-            lexicon,
-            prefix,
-        )
+    def __init__(self, tokenizer: Tokenizer, lexicon: frozenset[str], prefix: str) -> None:
+        self.tokenizer, self.unknown = tokenizer.for_corpus, tokenizer.special("unk")
+        self.lexicon, self.prefix, self._finds_words = lexicon, prefix, tokenizer.finds_words
 
     def is_sentiment(self, word: str) -> bool:
         return (word.lower() if word.isascii() else fold(word)) in self.lexicon
@@ -60,10 +54,30 @@ class Codes(dict[str, bytes]):
             end = start + next((n for n in sizes if self.is_sentiment(text[start : start + n])), 1)
             yield start, end
 
+    def words(self, text: str, encoding: Any) -> tuple[list[tuple[int, int]], list[Any]]:
+        """For each token, its place in the text, and something that all tokens of its word share."""
+        # Some tokenizers count the space before a word as part of its first token.
+        offsets = [
+            (end - len(text[start:end].lstrip()), end)
+            if text[start : start + 1].isspace()
+            else (start, end)
+            for start, end in encoding.offsets
+        ]
+        if self._finds_words:
+            return offsets, encoding.word_ids
+        # A word starts after a space, and a mark or a symbol stands apart from its neighbours.
+        owners: list[int] = []
+        for start, _ in offsets:
+            apart = any(
+                unicodedata.category(c)[0] in "PSZ" or c.isspace()
+                for c in text[max(start - 1, 0) : start + 1]
+            )
+            owners.append(start if apart or not owners else owners[-1])
+        return offsets, owners
+
     def encode(self, text: str) -> bytes:
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
-        codes, offsets = encoding.ids, encoding.offsets
-        owners: list[Any] = encoding.word_ids  # For each token, the word that it is part of.
+        codes, (offsets, owners) = encoding.ids, self.words(text, encoding)
         # The tokenizer cuts "well-made" into three words; the lexicon may know it as one.
         spans = [m.span() for m in _COMPOUND.finditer(text) if self.is_sentiment(m[0])]
         if not text.isascii():

@@ -107,6 +107,8 @@ def open_corpus(
     lexicon_digest = digest(sorted(lexicon))
     punkt = split and PUNKT.read_text("utf-8")
     how = [request.max_length, options.pack, source.rows_are_sentences, punkt]
+    if tokenizer.cls_last:  # The tokenizer's digest leaves out how it frames a text.
+        how.append("[CLS] last")
     key = digest(
         [STORE_VERSION, rules.number, source.fingerprint, tokenizer.digest(), lexicon_digest, how]
     )

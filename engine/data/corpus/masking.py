@@ -18,7 +18,9 @@ class _Words:
     def __init__(self, sentences: Ragged, draws: np.random.Generator) -> None:
         codes, self._draws, self._sentences = sentences.columns["codes"], draws, len(sentences)
         starts, self._in_word = codes & STARTS_WORD != 0, codes & IN_WORD != 0
-        starts[sentences.starts + 1] |= self._in_word[sentences.starts + 1]  # A word that was cut.
+        # A sequence may begin inside a word that was cut: after its [CLS], if that comes first.
+        first = sentences.starts + ~self._in_word[sentences.starts]
+        starts[first] |= self._in_word[first]
         self._word = starts.cumsum() - 1  # [tokens]
         self.sentence = np.repeat(np.arange(len(sentences)), sentences.lengths)[starts]  # [words]
         self.sentiment = codes[starts] & SENTIMENT != 0

@@ -80,17 +80,17 @@ def _passages(document: str) -> Iterator[str]:
 
 
 class SentenceCoder:
+    codes: type[Codes] = Codes
+
     def __init__(self, recipe: Recipe) -> None:
         tokenizer = recipe.tokenizer
         self._splits = recipe.split
         self.split = sentence_splitter() if recipe.split else lambda document: [document]
-        self._unknown, built = tokenizer.special("unk"), tokenizer.for_corpus
-        self.first, self.later = (Codes(built, self._unknown, recipe.lexicon, p) for p in ("", " "))
+        self._unknown = tokenizer.special("unk")
+        self.first, self.later = (self.codes(tokenizer, recipe.lexicon, p) for p in ("", " "))
         self._by_word = tokenizer.splits_at_spaces
         self._room = recipe.max_length - 2
-        self._cls, self._sep = (
-            array("I", [tokenizer.special(n)]).tobytes() for n in ("cls", "sep")
-        )
+        self._opening, self._closing = (array("I", ids).tobytes() for ids in tokenizer.framing)
 
     def sentences(self, document: str) -> Iterable[str]:
         passages = _passages(document) if len(document) > LONGEST_RUN else [document]
@@ -131,7 +131,9 @@ class SentenceCoder:
                     whole = self.first[pieces[0]] + b"".join(
                         map(self.later.__getitem__, pieces[1:])
                     )
-                    coded += [self._cls + part + self._sep for part in self._within_length(whole)]
+                    coded += [
+                        self._opening + part + self._closing for part in self._within_length(whole)
+                    ]
         codes = np.frombuffer(b"".join(coded), np.uint32)
         records = np.zeros(len(coded), SENTENCE)
         if not coded:

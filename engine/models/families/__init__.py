@@ -1,4 +1,7 @@
-"""One file for each family. A `Family` in any of them is found by its `model_types`."""
+"""One file for each family. A `Family` in any of them is found by its `model_types`.
+
+A model that none of them can run goes to `stock.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from importlib import import_module
 from ...errors import UserError
 from ..config import Config
 from ..family import Family
+from .stock import Stock, why_refused
 
 
 @cache
@@ -32,10 +36,19 @@ def family_of(config: Config) -> Family:
             f'The config.json of {config.name} has no "model_type". Add a line that names its kind, '
             'such as "model_type": "roberta".'
         )
-    if model_type not in families():
+    own = families().get(model_type)
+    if config.get("is_decoder") or config.get("is_causal"):
+        refused: str | None = "is set up as a decoder"
+    elif "quantization_config" in config:
+        refused = "is quantised"
+    else:
+        refused = None if own else why_refused(config)
+    if refused:
         raise UserError(
-            f"{config.name} is a {model_type} model. Only ELECTRA, BERT and RoBERTa are supported."
+            f"{config.name} is a {model_type} model, which {refused}. Choose a text encoder such as "
+            "BERT, ModernBERT or DeBERTa."
         )
-    if why := families()[model_type].unsupported(config):
-        raise UserError(f"{config.name} is not supported, since its {why}.")
-    return families()[model_type](config)
+    if own is None:
+        return Stock(config, f"{model_type} has no padding-free encoder")
+    difference = own.unsupported(config)
+    return Stock(config, f"its {difference}") if difference else own(config)

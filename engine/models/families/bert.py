@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ...errors import UserError
 from ..config import Config
 from ..heads import ClassifierHead
 from ..layers import Dense
@@ -48,9 +49,10 @@ class Bert(PaddingFree):
 
     @classmethod
     def unsupported(cls, config: Config) -> str | None:
-        return config.differs_from(
-            hidden_act="gelu", position_embedding_type="absolute", is_decoder=False
-        )
+        if other := config.differs_from(position_embedding_type="absolute"):
+            # `transformers` would load it, and silently take its positions as absolute.
+            raise UserError(f"{config.name} can't be used, since its {other}.")
+        return config.differs_from(hidden_act="gelu")
 
     def read_shape(self) -> Shape:
         config = self.config

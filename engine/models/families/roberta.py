@@ -1,4 +1,4 @@
-"""RoBERTa. Its positions start after the padding id."""
+"""RoBERTa, XLM-R and CamemBERT, which differ only in vocabulary. Their positions start after the padding id."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .bert import WORDS, Bert
 
 
 class Roberta(Bert):
-    architectures = {"roberta": "Roberta"}
+    architectures = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "camembert": "Camembert"}
     prefix = "roberta"
     generator_names = {"dense": "lm_head.dense", "norm": "lm_head.layer_norm", "": "lm_head"}
     classifier_names = {"dense": "classifier.dense", "out": "classifier.out_proj"}
