@@ -55,6 +55,18 @@ def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     return F.gelu(x + bias.to(x.dtype))
 
 
+def geglu(x: Tensor) -> Tensor:
+    z, gate = x.chunk(2, 1)
+    return F.gelu(z) * gate
+
+
+def rotary_embedding(qkv: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = (torch.cat([each, each], 1)[:, None, None] for each in angles.unbind(1))
+    first, second = (pairs := qkv[:, :2].float()).chunk(2, 3)
+    turned = pairs * cos + torch.cat([-second, first], 3) * sin
+    return torch.cat([turned.to(qkv.dtype), qkv[:, 2:]], 1)
+
+
 def dropout_add_layer_norm(
     x: Tensor,
     residual: Tensor,
@@ -91,12 +103,29 @@ def packed_attention(
 
 
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    longest: int,
+    dropout: float,
+    window: int | None = None,
 ) -> Tensor:
     """PyTorch's variable-length flash attention on [tokens, heads, dim], for a GPU and 16 bits.
 
     `torch.nn.attention.varlen.varlen_attn` calls this operator too, but always without dropout.
     """
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, offsets, offsets, longest, longest, dropout, False, False
+        q,
+        k,
+        v,
+        offsets,
+        offsets,
+        longest,
+        longest,
+        dropout,
+        False,
+        False,
+        window_size_left=window,
+        window_size_right=window,
     )[0]

@@ -1,8 +1,8 @@
 """`python -m benchmarks.publish` writes the docs' tables and chart from `benchmarks/results/`.
 
 A page marks each place with `<!-- speed FILE BENCHMARK... -->`, `<!-- summary FILE TEXT -->` (the
-training cases, or those whose titles match the pattern TEXT) or `<!-- quality FILE -->`, and ends it
-with `<!-- end -->`.
+training cases, or those whose titles match the pattern TEXT), `<!-- quality FILE -->` or
+`<!-- parity FILE -->`, and ends it with `<!-- end -->`.
 """
 
 from __future__ import annotations
@@ -15,13 +15,15 @@ from typing import Any
 from engine.atomic import write_text
 from engine.errors import run_command
 
-from . import quality, tables
+from . import parity, quality, tables
 from .measure import PADDED
 
 RESULTS = Path(__file__).with_name("results")
 DOCS = RESULTS.parents[1] / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
-_PLACE = re.compile(r"(<!-- (speed|summary|quality) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_PLACE = re.compile(
+    r"(<!-- (speed|summary|quality|parity) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL
+)
 
 
 def _load(name: str) -> dict[str, Any]:
@@ -34,6 +36,8 @@ def filled(page: str) -> str:
         results = _load(name)
         if kind == "quality":
             rows = quality.rows(results["quality"])
+        elif kind == "parity":
+            rows = parity.rows(results["parity"])
         elif kind == "summary":
             header, *found = tables.summary_rows(results["cases"])
             rows = [header, *(row for row in found if re.search(" ".join(words), row[0]))]

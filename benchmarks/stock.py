@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from engine.data.ragged import IGNORED, Arrays, Ragged, padded
 from engine.runtime.backend import Backend
@@ -48,6 +48,9 @@ class Sample:
             batch["labels"] = padded(batch["original"][chosen], rows, IGNORED)
             batch["slot"] = np.maximum(batch["chosen"].cumsum() - 1, 0)
         real = np.arange(size) < sequences.tokens
+        owner = np.repeat(np.arange(len(sequences)), sequences.lengths)
+        batch["owner"] = padded(owner, size)  # These two make a mean over each sequence.
+        batch["share"] = padded(1 / sequences.lengths[owner].astype(np.float32), size)
         return batch | self.targets | {"first": sequences.starts, "real": real}
 
 
@@ -79,8 +82,25 @@ def _compile(model: nn.Module, backend: Backend, graphs: bool) -> None:
         model.compile(mode="reduce-overhead" if graphs else None)
         return
     for part in model.modules():
-        if type(part).__name__ == "ElectraLayer":
+        if isinstance(part, GradientCheckpointingLayer):
             part.compile(dynamic=True, options={"fallback_random": True})
+
+
+def _local_masks(
+    batch: dict[str, torch.Tensor], window: int, eager: bool
+) -> dict[str, torch.Tensor]:
+    """ModernBERT adds its window only to a plain padding mask, so any other needs it ready-made."""
+    local = {}
+    for name, mask in batch.items():
+        if name.startswith("mask") and (eager or mask.dim() == 4):
+            place = torch.arange(mask.shape[-1], device=mask.device)
+            distance = (place[:, None] - place).abs()
+            whole = mask if mask.dim() == 4 else mask[:, None, None]
+            # A padding cell sees itself, since a row with nothing to see would be NaN.
+            local[name.replace("mask", "mask_local")] = whole & (distance <= window) | (
+                distance == 0
+            )
+    return local
 
 
 def trainer(
@@ -104,6 +124,8 @@ def trainer(
 
     def on_device(sample: Sample) -> dict[str, torch.Tensor]:
         batch = backend.put(sample.laid_out(layout))
+        if window := getattr(model, "window", None):
+            batch |= _local_masks(batch, window, attention == "eager")
         for name, mask in batch.items():
             if attention == "eager" and name.startswith("mask"):  # It adds the mask to the scores.
                 whole = mask if mask.dim() == 4 else mask[:, None, None]

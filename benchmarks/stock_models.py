@@ -34,10 +34,12 @@ def _flash(
     dropout: float,
     cu_seq_lens_q: Tensor,
     max_length_q: int,
+    sliding_window: int | None = None,  # It counts the token itself.
     **_: Any,
 ) -> tuple[Tensor, None]:
     q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
-    return flash_attention(q, k, v, cu_seq_lens_q, max_length_q, dropout)[None], None
+    window = sliding_window and sliding_window - 1
+    return flash_attention(q, k, v, cu_seq_lens_q, max_length_q, dropout, window)[None], None
 
 
 transformers.AttentionInterface.register(FLASH, _flash)
@@ -46,10 +48,16 @@ transformers.AttentionInterface.register(FLASH, _flash)
 def over_grids(batch: Batch, encode: Callable[[Tensor, Tensor, Any], Tensor]) -> Tensor:
     """Calls `encode` with each grid's tokens, positions and mask, and joins the results' rows."""
     count = sum(name.startswith("tokens") for name in batch)
-    parts = [
-        encode(batch[f"tokens{n}"], batch[f"positions{n}"], batch.get(f"mask{n}"))
-        for n in range(count)
-    ]
+
+    def mask(n: int) -> Any:
+        if f"mask_local{n}" in batch:
+            return {
+                "full_attention": batch[f"mask{n}"],
+                "sliding_attention": batch[f"mask_local{n}"],
+            }
+        return batch.get(f"mask{n}")
+
+    parts = [encode(batch[f"tokens{n}"], batch[f"positions{n}"], mask(n)) for n in range(count)]
     return torch.cat(parts) if count > 1 else parts[0]
 
 
@@ -128,12 +136,27 @@ class Sentence(nn.Module):
 
 
 class Classifier(nn.Module):
-    watched = "model.electra.embeddings.LayerNorm.weight"
+    """Each family's head is spelled out, since it must run on the rows that a layout leaves."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self.model = AutoModelForSequenceClassification.from_pretrained(folder)
+        model = self.model = AutoModelForSequenceClassification.from_pretrained(folder)
+        modern = model.config.model_type == "modernbert"
+        norm = "norm" if modern else "LayerNorm"
+        self.watched = f"model.{model.base_model_prefix}.embeddings.{norm}.weight"
+        self.window = model.config.sliding_window if modern else None
+
+    def _logits(self, batch: Batch) -> Tensor:
+        model, kind = self.model, self.model.config.model_type
+        if kind == "modernbert":
+            tokens = states(model.model, batch["ids"], batch).index_select(0, batch["places"])
+            sums = tokens.new_zeros(len(batch["first"]), tokens.shape[1])
+            means = sums.index_add(0, batch["owner"], tokens * batch["share"][:, None])
+            return model.classifier(model.drop(model.head(means)))
+        first = first_states(model.base_model, batch)
+        if kind == "distilbert":
+            return model.classifier(model.dropout(model.pre_classifier(first).relu()))
+        return model.classifier(first[:, None])
 
     def forward(self, batch: Batch) -> Tensor:
-        logits = self.model.classifier(first_states(self.model.electra, batch)[:, None])
-        return F.cross_entropy(logits, batch["labels"])
+        return F.cross_entropy(self._logits(batch), batch["labels"])

@@ -16,10 +16,12 @@ from engine.config.topics import LabelledData
 from engine.data.files.opening import Reading
 from engine.data.labelled.examples import Example
 from engine.data.labelled.splits import load_splits
+from engine.data.tokenizer import Tokenizer
 from engine.models.config import Config
 from engine.models.families.electra import Electra
 from engine.models.folders import read_config
-from engine.models.shape import Shape
+from engine.models.pretrained import Pretrained
+from engine.models.shape import Attention, Shape
 from engine.runtime.backend import Backend
 from engine.training import quiet
 
@@ -28,6 +30,22 @@ from .ours import phase_of
 
 Plan = Iterator[tuple[str, Callable[[str], Case]]]  # Names, and how to make the case of that name.
 LENGTHS = ("short texts", "IMDB-length texts")
+# For each: the config, which leaves the sizes to `transformers`, and the sizes of a tiny one.
+FAMILIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "ModernBERT": (
+        {"model_type": "modernbert", "classifier_pooling": "mean"},
+        {
+            "hidden_size": 128,
+            "num_attention_heads": 2,
+            "num_hidden_layers": 2,
+            "intermediate_size": 192,
+        },
+    ),
+    "DistilBERT": (
+        {"model_type": "distilbert"},
+        {"dim": 128, "n_heads": 2, "n_layers": 2, "hidden_dim": 512},
+    ),
+}
 
 
 @dataclass
@@ -57,6 +75,16 @@ class Workload:
         if not folder.exists():
             folder.mkdir()
             on_host(["--phase=word", f"--preset={preset}", "--from-scratch"]).export(folder)
+        return folder
+
+    def family(self, name: str) -> Path:
+        """A model of that family in its base size, or a very small one under `--preset tiny`."""
+        folder = self.folder / name
+        if not folder.exists():
+            config, small = FAMILIES[name]
+            config = config | small if self.options.preset == "tiny" else config
+            source = Pretrained.new(name, config, Tokenizer.bundled(), None)
+            source.export(folder, {"encoder": source.encoder()})
         return folder
 
     def shape(self, preset: str, part: str = "model") -> Shape:
@@ -96,6 +124,15 @@ def on_host(flags: list[str]) -> Any:
 def forward_flops(shape: Shape, lengths: np.ndarray, rows: int) -> float:
     """Of an encoder whose last layer is finished for `rows` tokens only."""
     tokens, width = int(lengths.sum()), shape.hidden
-    everywhere = 3 * width**2 * tokens + 2 * width * int((lengths**2).sum())
-    finishing = (width**2 + 2 * width * shape.inner) * ((shape.layers - 1) * tokens + rows)
-    return 2.0 * (shape.layers * everywhere + finishing)
+    scores = 0
+    for attention in shape.attention or [Attention()] * shape.layers:
+        # A window leaves out two corners of a sequence's square of scores.
+        beyond = (
+            0 * lengths
+            if attention.window is None
+            else np.maximum(lengths - attention.window - 1, 0)
+        )
+        scores += int((lengths**2 - beyond * (beyond + 1)).sum())
+    mlp = (3 if shape.gated else 2) * width * shape.inner
+    finishing = (width**2 + mlp) * ((shape.layers - 1) * tokens + rows)
+    return 2.0 * (shape.layers * 3 * width**2 * tokens + 2 * width * scores + finishing)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from .. import best_stock, ours, stock
 from ..measure import ENGINE, Build, Case
 from ..stock_models import Classifier
-from ..workload import LENGTHS, Plan, Workload, forward_flops, on_host
+from ..workload import FAMILIES, LENGTHS, Plan, Workload, forward_flops, on_host
 
 
 def labelled(phase: Any, rows: np.ndarray) -> stock.Sample:
@@ -26,10 +27,12 @@ def exported(load: Workload, phase: Any) -> Path:
     return folder / "model"
 
 
-def _case(load: Workload, preset: str, length: str, size: int, name: str) -> Case:
-    steps = 16 if load.on_gpu else 4 if length == LENGTHS[0] and preset == "small" else 2
+def _case(load: Workload, model: str, length: str, size: int, name: str) -> Case:
+    steps = 16 if load.on_gpu else 4 if length == LENGTHS[0] and model == "small" else 2
     flags = ["--phase=finetune", load.labelled(length), f"--batch-size={size}"]
-    flags.append(f"--model={load.model(preset) / 'model'}")
+    flags.append(
+        f"--model={load.family(model) if model in FAMILIES else load.model(model) / 'model'}"
+    )
     phase = on_host(flags)
     make, batch = partial(Classifier, exported(load, phase)), partial(labelled, phase)
     rows, lengths = [phase.rows(step) for step in range(50)], phase.encoded["train"][0].lengths
@@ -41,12 +44,16 @@ def _case(load: Workload, preset: str, length: str, size: int, name: str) -> Cas
         "batches sorted by length": partial(stock.trainer, make, stock.Data(checked, grouped)),
     }
     timed = lengths[pool[: size * steps]]
-    flops = 3 * forward_flops(phase.model.encoder.shape, timed, len(timed))
+    shape = phase.model.encoder.shape
+    flops = 3 * forward_flops(
+        shape, timed, len(timed) if shape.pooling.modes == ("cls",) else timed.sum()
+    )
     return Case(name, "tokens", contenders, flops / timed.sum())
 
 
 def plan(load: Workload) -> Plan:
-    preset = load.presets[0]
-    for length in LENGTHS:
+    in_base_size = not load.options.quick and load.options.preset in (None, "base")
+    families = FAMILIES if in_base_size or load.options.preset == "tiny" else ()
+    for model, length in product([load.presets[0], *families], LENGTHS):
         size = 32 if load.on_gpu or length == LENGTHS[0] else 4 if load.options.quick else 8
-        yield f"{preset}, {length}, batch {size}", partial(_case, load, preset, length, size)
+        yield f"{model}, {length}, batch {size}", partial(_case, load, model, length, size)

@@ -40,6 +40,13 @@ def _arguments(op: str, rows: int, width: int, function: Any, backend: Backend) 
         return [floats(rows, width), floats(rows, width)], {}
     if op == "bias_gelu":
         return [floats(rows, width), vector(width)], {}
+    if op == "geglu":
+        return [floats(rows, width)], {}
+    if op == "rotary_embedding":
+        return [
+            floats(rows, 3, width // 64, 64),
+            sentiwsp_kernels.rotary_angles(whole(512), 64),
+        ], {}
     if op == "dropout_add_layer_norm":
         tensors = [floats(rows, width), floats(rows, width), vector(width), vector(width)]
         return tensors, {"x_bias": vector(width), "dropout": 0.1}
@@ -142,6 +149,8 @@ def plan(load: Workload) -> Plan:
         "varlen_attention": [(4096, 768)],
         "dropout_add_layer_norm": [(4096, 768)],
         "bias_gelu": [(4096, 3072)],
+        "geglu": [(4096, 2304)],
+        "rotary_embedding": [(4096, 768)],
     }
     for op, shapes in sizes.items():
         for rows, width in shapes[:2] if load.options.quick else shapes:

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import publish, quality, tables
+from benchmarks import parity, publish, quality, tables
 from benchmarks.__main__ import main
 from benchmarks.measure import ENGINE, PADDED, STOCK, Case, Runner, measure
 from benchmarks.options import SPEED, parse_options
@@ -36,12 +36,20 @@ def test_a_baseline_that_fails_or_differs_is_listed_with_the_reason():
         )
 
 
-@pytest.mark.parametrize("name", [n for n in SPEED if n not in ("ladder", "data")])
-def test_the_engine_and_its_baselines_agree(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [(name, "") for name in SPEED if name not in ("ladder", "data")]
+    + [
+        ("finetune", "ModernBERT, IMDB"),
+        ("finetune", "DistilBERT"),
+        ("ops", "geglu"),
+        ("ops", "rotary"),
+    ],
+)
+def test_the_engine_and_its_baselines_agree(name, part, tmp_path):
     suite = pytest.importorskip(f"benchmarks.suites.{name}")
-    title, make = next(
-        suite.plan(Workload(parse_options(["--quick", "--preset=tiny"]), False, tmp_path))
-    )
+    load = Workload(parse_options(["--quick", "--preset=tiny"]), False, tmp_path)
+    title, make = next(each for each in suite.plan(load) if part in each[0])
     case = make(title)
     runners = []
     for number, (contender, build) in enumerate(case.contenders.items()):
@@ -146,9 +154,20 @@ def test_the_ablation_runs_sweeps_and_resumes(models, reviews, tmp_path, capsys,
     assert capsys.readouterr().out == first
 
 
-@pytest.mark.parametrize("count", [2, 5, 10, 11, 40])
-def test_intervals_match_scipy(count):
-    stats, values = pytest.importorskip("scipy.stats"), [n**0.5 for n in range(count)]
-    assert quality.interval(values)[1] == pytest.approx(
-        stats.t.ppf(0.975, count - 1) * stats.sem(values), rel=0.01
-    )
+def test_an_interval_is_students():
+    """With two degrees of freedom, the table's 97.5% point is 4.303."""
+    assert quality.interval([1.0, 2.0, 3.0]) == pytest.approx((2, 4.303 / 3**0.5), rel=1e-3)
+
+
+def test_a_fine_tune_is_compared_with_trainers(models, reviews, tmp_path, capsys):
+    pytest.importorskip("accelerate")
+    header, *rows = reviews.read_text("utf-8").splitlines()
+    for name, part in (("train", rows[::2]), ("test", rows[1::2])):
+        (tmp_path / f"{name}.tsv").write_text("\n".join([header, *part]), "utf-8")
+    stored = tmp_path / "out/parity.json"
+    stored.parent.mkdir()
+    data = f"--train {tmp_path}/train.tsv --test {tmp_path}/test.tsv"
+    parity.main(f"--model {models}/distilbert {data} --rows 40 --seeds 2 --json {stored}".split())
+    (result,) = json.loads(stored.read_text())["parity"]
+    assert result["train"] == 40 and len(result["engine"]) == len(result["Trainer"]) == 2
+    assert capsys.readouterr().out.splitlines()[-1].count("±") == 2

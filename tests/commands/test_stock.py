@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from benchmarks import best_stock, layouts, plain, stock, stock_models
 from benchmarks.options import parse_options
+from benchmarks.suites import finetune
 from benchmarks.suites.word import WordSteps
 from benchmarks.workload import Workload
 
@@ -73,13 +74,15 @@ def test_the_cheap_sampler_follows_the_softmax():
     assert plain.sample(logits.expand(2, 4), torch.tensor([0.0, 1.0])).tolist() == [0, 3]
 
 
-def by_sequence(q, k, v, offsets, longest, dropout):
+def by_sequence(q, k, v, offsets, longest, dropout, window=None):
     """Stands in for flash attention, which writes nothing for a token that is in no sequence."""
     out = torch.full_like(q, torch.nan)
     for start, end in pairwise(offsets.tolist()):
         assert end - start <= longest
         parts = (each[start:end].transpose(0, 1) for each in (q, k, v))
-        out[start:end] = F.scaled_dot_product_attention(*parts, dropout_p=dropout).transpose(0, 1)
+        place = torch.arange(end - start, device=q.device)
+        seen = (place[:, None] - place).abs() <= (longest if window is None else window)
+        out[start:end] = F.scaled_dot_product_attention(*parts, seen, dropout).transpose(0, 1)
     return out
 
 
@@ -99,6 +102,17 @@ def test_the_flat_row_gives_the_padded_loss_and_gradient(word_steps, monkeypatch
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("family", ["ModernBERT", "DistilBERT"])
+def test_the_flat_row_serves_each_family(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(stock_models, "flash_attention", by_sequence)
+    load = Workload(parse_options(["--quick", "--preset=tiny"]), False, tmp_path)
+    title, make = next(each for each in finetune.plan(load) if f"{family}, IMDB" in each[0])
+    build = make(title).contenders["stock: padded"]
+    flat, padded = build(GPU_SHAPED, attention=stock_models.FLASH), build(GPU_SHAPED)
+    for actual, expected in zip(flat.evidence, padded.evidence, strict=True):
+        assert_close(actual, expected)
+
+
 def test_the_flat_row_reads_nothing_on_the_host_and_compiles_whole(word_steps):
     """A CUDA graph needs both. This calls the real flash operator, on the meta device."""
     model = word_steps.make().train().to("meta", torch.bfloat16)
@@ -113,10 +127,11 @@ def test_the_flat_row_reads_nothing_on_the_host_and_compiles_whole(word_steps):
 
 
 @pytest.mark.gpu
-def test_flash_attention_matches_sdpa():
+@pytest.mark.parametrize("window", [None, 4])
+def test_flash_attention_matches_sdpa(window):
     q, k, v = torch.randn(3, 50, 2, 64, device="cuda", dtype=torch.bfloat16)
     arguments = q, k, v, torch.tensor([0, 7, 50, 50], dtype=torch.int32, device="cuda"), 128, 0.0
-    assert_close(plain.flash_attention(*arguments), by_sequence(*arguments), 2e-2)
+    assert_close(plain.flash_attention(*arguments, window), by_sequence(*arguments, window), 2e-2)
 
 
 def test_stock_is_tuned_to_whatever_ran_fastest(word_steps, tmp_path, monkeypatch):
