@@ -21,8 +21,9 @@ _ROW_COST = 32  # What moving one padded row costs, in scores.
 _MAX_SCORES = 2**21  # In one group, so that its passes stay in cache.
 _SHORT = 96  # Up to here fp32 products are as fast as bf16 ones, and need no set-up per shape.
 
+_WIDE = 768  # All heads together.
 _LONG = 1024  # Past this many keys a query, the backward pass computes the probabilities again.
-_LONG_TILE, _WINDOW_TILE = 256, 64  # Queries.
+_TILE = 128  # Queries.
 _MASKED = -1e30  # Not -inf, since a padding row may have nothing but padding in its window.
 
 # For each group: its q, k and v, and then each tile's probabilities before and after dropout.
@@ -101,17 +102,16 @@ def _layout(offsets: tuple[int, ...], tokens: int, heads: int, device: torch.dev
     return _Layout(groups, size, from_qkv.flatten(), from_out, to_qkv.flatten(), to_out)
 
 
-def _dtype(group: _Group, qkv: Tensor) -> torch.dtype:
-    fast_in_bf16 = group.length > _SHORT and qkv.dtype == torch.bfloat16
+def _dtype(group: _Group, like: Tensor, keys: Tensor | None, learning: bool) -> torch.dtype:
+    """On short sequences, bf16 is faster only for a wide model that learns without dropout."""
+    repaid = learning and keys is None and like.shape[-2] * like.shape[-1] >= _WIDE
+    fast_in_bf16 = like.dtype == torch.bfloat16 and (group.length > _SHORT or repaid)
     return torch.bfloat16 if fast_in_bf16 else torch.float32
 
 
 def _tiles(length: int, window: int | None) -> list[Tile]:
     reach = length if window is None else window
-    if length > 2 * reach + _WINDOW_TILE:
-        step = _WINDOW_TILE
-    else:
-        step = _LONG_TILE if length > _LONG else length
+    step = _TILE if length > min(2 * (reach + _TILE), _LONG) else length
     return [
         (slice(n, min(n + step, length)), slice(max(n - reach, 0), min(n + step + reach, length)))
         for n in range(0, length, step)
@@ -182,7 +182,7 @@ def forward(
     out[-1] = 0
     for group in layout.groups:
         parts = padded[:, group.rows].unflatten(1, (-1, group.length))
-        q, k, v = parts.to(_dtype(group, qkv))
+        q, k, v = parts.to(_dtype(group, qkv, keys, keep))
         kept += [parts] if keep else []
         for rows, columns in _tiles(group.length, window):
             _, dropped = both = softmax(group, (rows, columns), q, k)
@@ -208,7 +208,7 @@ def backward(
     grads[:, -1] = 0
     gain = 1 / (1 - p)
     for group in layout.groups:
-        q, k, v = next(stored).to(_dtype(group, upstream))
+        q, k, v = next(stored).to(_dtype(group, upstream, keys, True))
         g = padded[group.rows].view_as(q).to(q.dtype).mul_(group.real.to(q.dtype))
         tiles, target = _tiles(group.length, window), grads[:, group.rows].unflatten(1, q.shape[:2])
         # Where several tiles share a key, its gradients are added up in fp32.

@@ -53,13 +53,13 @@ def _triton(qkv: Tensor, angles: Tensor, sign: float) -> Tensor:
 
 
 def _reference(qkv: Tensor, angles: Tensor, sign: float) -> Tensor:
-    cos, sin = angles.float()[:, None, None].unbind(3)
-    pairs, out = qkv[:, :2].float(), torch.empty_like(qkv)
-    turned = pairs * torch.cat([cos, cos], 3)
-    (a, b), (first, second) = pairs.chunk(2, 3), turned.chunk(2, 3)
+    cos, sin = angles.to(qkv.dtype)[:, None, None].unbind(3)
+    out = torch.empty_like(qkv)
+    torch.mul(qkv[:, :2], torch.cat([cos, cos], 3), out=out[:, :2])
+    (a, b), (first, second) = qkv[:, :2].chunk(2, 3), out[:, :2].chunk(2, 3)
     first.addcmul_(b, sin, value=-sign)
     second.addcmul_(a, sin, value=sign)
-    out[:, :2], out[:, 2] = turned, qkv[:, 2]
+    out[:, 2] = qkv[:, 2]
     return out
 
 
