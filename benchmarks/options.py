@@ -10,7 +10,7 @@ from engine.config.presets import PRESETS
 from engine.config.spec import flag
 
 SPEED = ("word", "ladder", "sentence", "refresh", "finetune", "predict", "bilstm", "ops", "data")
-SWEEPS = ("p_w", "p_s", "negatives", "loss", "similarity")
+SWEEPS = ("p_w", "generator_layers", "p_s", "negatives", "loss", "similarity")
 
 
 def _count(text: str) -> int:

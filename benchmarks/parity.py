@@ -9,7 +9,6 @@ import argparse
 import csv
 import json
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -105,18 +104,15 @@ def _trainer(options: argparse.Namespace, splits: Splits, seed: int, folder: Pat
 
 
 def rows(results: list[dict[str, Any]]) -> list[list[str]]:
-    def cells(runs: list[dict[str, float]]) -> list[str]:
-        mean, half = quality.interval([100 * run["accuracy"] for run in runs])
-        seconds = np.median([run["seconds"] for run in runs])
-        return [f"{mean:.1f}" if half is None else f"{mean:.1f} ± {half:.1f}", f"{seconds:.0f}"]
+    def cell(accuracies: list[float]) -> str:
+        mean, half = quality.interval([100 * accuracy for accuracy in accuracies])
+        return f"{mean:.1f}" if half is None else f"{mean:.1f} ± {half:.1f}"
 
-    table = [["model", "data", "settings", "engine", "seconds", "`Trainer`", "seconds"]]
+    table = [["model", "data", "settings", "engine", "`Trainer`"]]
     for each in results:
         data = "{data}, {train:,} to train and {test:,} to test".format_map(each)
         settings = f"{each['epochs']} epochs, lr {each['lr']:g}, {len(each['engine'])} seeds"
-        table.append(
-            [each["model"], data, settings, *cells(each["engine"]), *cells(each["Trainer"])]
-        )
+        table.append([each["model"], data, settings, cell(each["engine"]), cell(each["Trainer"])])
     return table
 
 
@@ -146,11 +142,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for seed in range(options.seeds):
         for name, finetune in (("engine", _engine), ("Trainer", _trainer)):
             with tempfile.TemporaryDirectory() as folder:
-                began = time.perf_counter()
                 accuracy = finetune(options, splits, seed, Path(folder))
-                run = {"accuracy": accuracy, "seconds": time.perf_counter() - began}
-            result.setdefault(name, []).append(run)
-            print(f"{name}, seed {seed}: {accuracy:.4f} in {run['seconds']:.0f} s", flush=True)
+            result.setdefault(name, []).append(accuracy)
+            print(f"{name}, seed {seed}: {accuracy:.4f}", flush=True)
     if options.json:
         earlier = json.loads(options.json.read_bytes())["parity"] if options.json.is_file() else []
         write_json(options.json, {"format": 1, "parity": [*earlier, result]})

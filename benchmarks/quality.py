@@ -18,7 +18,8 @@ from scipy import stats
 from engine.atomic import write_json
 from engine.checksums import digest
 from engine.config.arguments import parse
-from engine.config.spec import flag
+from engine.config.spec import flag, specs_of
+from engine.phases.word_settings import WordSettings
 from engine.runtime.tracking import say
 from engine.training import quiet, train
 
@@ -69,7 +70,7 @@ def _variants(options: Namespace) -> dict[str, Recipe]:
         for value in getattr(options, setting) or ():
             swept = [flag(setting), value]
             # The paper sweeps each phase's settings with that phase alone.
-            phase = "word" if setting == "p_w" else "sentence"
+            phase = "word" if setting in specs_of(WordSettings) else "sentence"
             parse(["--phase", phase, *swept])
             variants[f"{phase} phase, {setting} = {value}"] = {phase: swept}
     return variants

@@ -49,7 +49,7 @@ def find_tasks(folder: Path | None, names: list[str] | None) -> Tasks:
 
 
 def documents_of(data: Path | None) -> Iterator[str]:
-    """Those that pre-training would read from `--data`."""
+    """The documents that pre-training would read from `--data`."""
     request = WordSettings().changed(data=data and str(data)).corpus_request()
     return find_source(request, quiet).documents()
 

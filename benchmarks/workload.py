@@ -122,7 +122,7 @@ def on_host(flags: list[str]) -> Any:
 
 
 def forward_flops(shape: Shape, lengths: np.ndarray, rows: int) -> float:
-    """Of an encoder whose last layer is finished for `rows` tokens only."""
+    """Counts the products of an encoder whose last layer is finished for `rows` tokens only."""
     tokens, width = int(lengths.sum()), shape.hidden
     scores = 0
     for attention in shape.attention or [Attention()] * shape.layers:

@@ -18,7 +18,7 @@ class Interrupted(UserError):
 
 
 def discard_output() -> None:
-    """For when nothing reads standard output any more, so that later writes do not fail too."""
+    """Sends standard output nowhere once its reader has gone, so that later writes do not fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

@@ -102,11 +102,16 @@ def flags(models, reviews):
     """For each phase, the flags of a run of a few steps."""
     shared = f"--model {models}/electra-discriminator --device cpu --lr 1e-3 --phase"
     text = f"--data {reviews} --no-split --batch-size 6"
-    return {
+    chosen = {
         "word": f"{shared} word {text} --steps 8",
         "sentence": f"{shared} sentence {text} --inbatch-steps 2 --steps 9 --refresh-every 3 "
         "--top-k 8 --negatives 2 --search torch",
         "finetune": f"{shared} finetune --train {reviews} --batch-size 25 --epochs 2",
         "bilstm": f"--phase finetune --device cpu --model bilstm-attention --train {reviews} "
         "--batch-size 25 --steps 6 --max-length 12",
+    }
+    # ModernBERT has no dropout of its own.
+    modern = f"--model {models}/modernbert --dropout 0.1"
+    return chosen | {
+        f"modern {phase}": f"{chosen[phase]} {modern}" for phase in ("word", "sentence", "finetune")
     }

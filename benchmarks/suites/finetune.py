@@ -41,8 +41,11 @@ def _case(load: Workload, model: str, length: str, size: int, name: str) -> Case
     contenders: dict[str, Build] = {
         ENGINE: partial(ours.trainer, flags, steps, "encoder.embeddings.norm.weight"),
         **best_stock.contenders(load, make, stock.Data(checked, list(map(batch, rows[:steps])))),
-        "batches sorted by length": partial(stock.trainer, make, stock.Data(checked, grouped)),
     }
+    if model != "ModernBERT" or load.on_gpu:  # Six of them at once would need over 24 GiB.
+        contenders["batches sorted by length"] = partial(
+            stock.trainer, make, stock.Data(checked, grouped)
+        )
     timed = lengths[pool[: size * steps]]
     shape = phase.model.encoder.shape
     flops = 3 * forward_flops(
@@ -55,5 +58,6 @@ def plan(load: Workload) -> Plan:
     in_base_size = not load.options.quick and load.options.preset in (None, "base")
     families = FAMILIES if in_base_size or load.options.preset == "tiny" else ()
     for model, length in product([load.presets[0], *families], LENGTHS):
-        size = 32 if load.on_gpu or length == LENGTHS[0] else 4 if load.options.quick else 8
+        few = 4 if load.options.quick or model == "ModernBERT" else 8
+        size = 32 if load.on_gpu or length == LENGTHS[0] else few
         yield f"{model}, {length}, batch {size}", partial(_case, load, model, length, size)

@@ -68,7 +68,7 @@ def _flash(qkv: Tensor, offsets: Tensor, longest: int, dropout: float) -> Tensor
 
 
 def _linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
-    """Its chunked form is the slower one on a CPU."""
+    """PyTorch's own fused loss. It runs unchunked on a CPU, where that is faster."""
     options = None if hidden.is_cpu else torch.nn.LinearCrossEntropyOptions()
     return F.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, options=options)
 
@@ -79,7 +79,7 @@ def _liger(hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tens
 
 
 def _cut(hidden: Tensor, weight: Tensor, bias: Tensor, labels: Tensor) -> Tensor:
-    """Its release takes no bias. Ours is zero here, so the results still agree."""
+    """Cut cross-entropy takes no bias. Ours is zero here, so the results still agree."""
     return import_module("cut_cross_entropy").linear_cross_entropy(hidden, weight, labels)
 
 

@@ -13,7 +13,7 @@ class Skipped(Exception):
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """That of the pair that differs most. It is NaN if any value is."""
+    """The error of the pair that differs most. It is NaN if any value is."""
     pairs = [(a.cpu().double(), e.cpu().double()) for a, e in zip(actual, expected, strict=True)]
     return float(torch.stack([(a - e).norm() / e.norm() for a, e in pairs]).max())
 

@@ -34,7 +34,7 @@ def _ids(like: Tensor) -> Tensor:
 
 
 def op_error(name: str, backend: Backend) -> float:
-    """Over the result and the gradient of every input."""
+    """The largest error in the op's result or in the gradient of any input."""
     case = CASES[name]
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)

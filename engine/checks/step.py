@@ -101,7 +101,7 @@ class _Steps:
             return self._take(step)
 
     def _plain(self, step: int, dtype: torch.dtype) -> _Result:
-        """In quarters, so that it needs no more memory than the fast path does."""
+        """Takes the plain step in quarters, so that it needs no more memory than the fast one."""
         sequences = max((len(each["first"]) for each in self._phase.batch(step).passes), default=1)
         plain = replace(
             self._backend, dtype=dtype, graphs=False, micro_batch_size=-(-sequences // 4)

@@ -10,12 +10,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from ..errors import UserError
 from .presets import PRESETS, Preset, preset_for_width
 from .spec import flat_values, with_values
 from .topics import LSTMS, Compute, FileOptions, LabelledData, Logs, Run, Start, Training
+
+if TYPE_CHECKING:
+    from ..data.tokenizer import Tokenizer
+    from ..models.pretrained import Pretrained
+    from ..runtime.backend import Backend
+    from ..runtime.phase import Phase
 
 DATA_RULES = 3  # The number of the newest rules in `data/rules.py`.
 Say = Callable[[str], None]
@@ -111,7 +117,7 @@ class Settings(ABC):
         """The defaults that follow from the model and the preset."""
 
     @abstractmethod
-    def read_data(self, tokenizer: Any, say: Say) -> tuple[Any, DataFacts]:
+    def read_data(self, tokenizer: Tokenizer, say: Say) -> tuple[Any, DataFacts]:
         """The phase's data, and the facts about it. The model's defaults are filled in by now."""
 
     @abstractmethod
@@ -119,7 +125,7 @@ class Settings(ABC):
         """The defaults that follow from the data too."""
 
     @abstractmethod
-    def build(self, source: Any, data: Any, backend: Any, say: Say) -> Any:
+    def build(self, source: Pretrained, data: Any, backend: Backend, say: Say) -> Phase:
         """The `Phase` that trains the `Pretrained` model `source` on what `read_data` gave."""
 
 

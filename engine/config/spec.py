@@ -38,7 +38,7 @@ class Spec:
 
     @property
     def value_if_not_stored(self) -> Any:
-        """Its value in a stored run that does not name it, such as one that is older than it is."""
+        """The setting's value in a stored run that began before the setting existed."""
         return self.default if self.earlier is None else self.earlier
 
     def checked(self, value: Any, where: str) -> Any:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,8 +23,8 @@ from .layers import initialise
 from .pooling import Pooling
 from .weights import Weights, stored_weights
 
+_FOR_EACH_LAYER = ("layer_types", "attention_window")  # Lists in a config.
 _DEPTH_KEYS = ("num_hidden_layers", "n_layers", "n_layer")
-_LAYER = re.compile(r"(\.|^layers\.)(\d+)(?=\.)")  # The first number in a weight's name.
 
 
 def detection_names(ours: str) -> list[str]:
@@ -102,21 +100,15 @@ class Pretrained:
     def name(self) -> str:
         return self.config.name
 
-    def with_layers(self, kept: Sequence[int]) -> Pretrained:
-        """The same checkpoint with only the layers `kept`, which count from 0."""
-        layers, values = self.family.layers, dict(self.config)
+    def first_layers(self, count: int) -> Pretrained:
+        """The same model, cut off after that many layers. The weights of the rest stay unused."""
+        values = dict(self.config)
         for key, value in values.items():
-            if isinstance(value, list) and len(value) == layers:  # It has an entry for each layer.
-                values[key] = [value[number] for number in kept]
-        values[next((key for key in _DEPTH_KEYS if key in values), _DEPTH_KEYS[0])] = len(kept)
-        weights = Weights(self.name, {})
-        for name, tensor in self.weights.items():
-            if not (layer := _LAYER.search(name)):
-                weights[name] = tensor
-            elif int(layer[2]) in kept:
-                weights[_LAYER.sub(rf"\g<1>{kept.index(int(layer[2]))}", name, 1)] = tensor
+            if key in _FOR_EACH_LAYER and isinstance(value, list):
+                values[key] = value[:count]
+        values[next((key for key in _DEPTH_KEYS if key in values), _DEPTH_KEYS[0])] = count
         family = family_of(Config(self.name, values, self.config.dropout))
-        return replace(self, family=family, weights=weights)
+        return replace(self, family=family)
 
     def facts(self) -> ModelFacts:
         family = self.family
@@ -164,7 +156,9 @@ class Pretrained:
         `pooling` is what the model was trained with, if that is not what it came with.
         """
         family, config = self.family, dict(config or self.config)
-        untouched = dict(self.weights) if list(parts) == ["encoder"] else {}
+        # They are copied, since two names in a .bin file may share their memory.
+        bare = list(parts) == ["encoder"]
+        untouched = {name: each.clone() for name, each in self.weights.items() if bare}
         if detection is not None:
             untouched |= stored_weights(detection, detection_names)
         folder.mkdir(exist_ok=True)

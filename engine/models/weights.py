@@ -14,7 +14,7 @@ Names = Callable[[str], Sequence[str]]
 
 
 class Weights(dict[str, Tensor]):
-    """Those that no module has taken yet. An export passes them on as they are."""
+    """The tensors that no module has taken yet. An export passes them on as they are."""
 
     def __init__(self, name: str, tensors: dict[str, Tensor], from_scratch: bool = False) -> None:
         super().__init__(tensors)

@@ -55,6 +55,11 @@ def find_generator(
         name = _companion(discriminator.name)
     if name is None and family.has_generator(discriminator.weights):
         name = discriminator.name
+    if own_layers and name != discriminator.name:
+        raise UserError(
+            f"--generator-layers is for a model that is its own generator, but that of "
+            f"{discriminator.name} is {name or 'a new one'}. Leave the flag out."
+        )
     if name is None:
         sizes = {"vocab_size": family.vocabulary, "max_position_embeddings": family.positions}
         return Pretrained.new_electra(tokenizer, family.embedding, new_size, dropout, **sizes)
@@ -63,8 +68,8 @@ def find_generator(
     else:
         generator = Pretrained.open(name, dropout=dropout)
     _check_generator(generator, discriminator)
-    if name == discriminator.name and 0 < own_layers < family.layers:
-        return generator.with_layers(range(own_layers))
+    if 0 < own_layers < family.layers:
+        return generator.first_layers(own_layers)
     return generator
 
 
@@ -78,7 +83,10 @@ class WordModels(nn.Module):
         shared = self.generator.share_embeddings(
             self.discriminator, even_if_different=not discriminator.files
         )
+        name, layers = generator.name, generator.family.layers
+        if name == discriminator.name and layers < discriminator.family.layers:
+            name = f"the first {layers} of the {discriminator.family.layers} layers of {name}"
         self.description = (
-            f"generator: {generator.name}, embeddings: {'shared' if shared else 'its own'}, "
+            f"generator: {name}, embeddings: {'shared' if shared else 'its own'}, "
             f"detection head: {'loaded' if loaded else 'new'}"
         )

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..config.settings import DataFacts, ModelFacts, Say, Settings
 from ..config.spec import AUTO, setting
+
+if TYPE_CHECKING:
+    from ..data.tokenizer import Tokenizer
+    from ..models.pretrained import Pretrained
+    from ..runtime.backend import Backend
+    from ..runtime.phase import Phase
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class FinetuneSettings(Settings):
             "max_length": model.usual_length or RULES[self.data_rules].fixed_length,
         }
 
-    def read_data(self, tokenizer: Any, say: Say) -> tuple[Any, DataFacts]:
+    def read_data(self, tokenizer: Tokenizer, say: Say) -> tuple[Any, DataFacts]:
         from ..data.files.opening import Reading
         from ..data.rules import RULES
 
@@ -58,7 +64,7 @@ class FinetuneSettings(Settings):
     def data_defaults(self, data: DataFacts) -> dict[str, Any]:
         return {"epochs": 8 if data.has_aspects else 4, "max_length": data.usual_length}
 
-    def build(self, source: Any, data: Any, backend: Any, say: Say) -> Any:
+    def build(self, source: Pretrained, data: Any, backend: Backend, say: Say) -> Phase:
         from .finetune import FinetunePhase
 
         return FinetunePhase(self, source, data, backend, say)

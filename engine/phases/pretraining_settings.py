@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..config.settings import ModelFacts, Settings
+from ..config.settings import DataFacts, ModelFacts, Say, Settings
 from ..config.topics import LSTMS, CorpusOptions
 from ..errors import UserError
 
 if TYPE_CHECKING:
     from ..data.corpus.sources import CorpusRequest
+    from ..data.tokenizer import Tokenizer
 
 _LENGTH = 128
 
@@ -35,6 +36,13 @@ class PretrainingSettings(Settings):
         if not model.pretrains:
             raise UserError(f"{model.name} can't be pre-trained. It is only for --phase finetune.")
         return {"max_length": min(_LENGTH, model.max_length)}
+
+    def read_data(self, tokenizer: Tokenizer, say: Say) -> tuple[Any, DataFacts]:
+        from ..data.corpus.corpus import open_corpus
+
+        everything = open_corpus(self.corpus_request(), tokenizer, say)
+        corpus = everything.sample(self.corpus.max_sentences, self.run.seed)
+        return corpus, DataFacts(len(corpus))
 
     def corpus_request(self) -> CorpusRequest:
         from ..data.corpus.sources import CorpusRequest

@@ -5,12 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..config.presets import capped_steps
 from ..config.settings import DataFacts, ModelFacts, Say
 from ..config.spec import AUTO, setting
 from .pretraining_settings import PretrainingSettings
+
+if TYPE_CHECKING:
+    from ..data.tokenizer import Tokenizer
+    from ..models.pretrained import Pretrained
+    from ..runtime.backend import Backend
+    from ..runtime.phase import Phase
 
 _LONGEST_WINDOW = 2000  # steps
 
@@ -74,7 +80,7 @@ class SentenceSettings(PretrainingSettings):
             "temperature": self.preset.temperature if self.similarity == "cosine" else 1.0,
         }
 
-    def read_data(self, tokenizer: Any, say: Say) -> tuple[Any, DataFacts]:
+    def read_data(self, tokenizer: Tokenizer, say: Say) -> tuple[Any, DataFacts]:
         from .pairs import opinionated_corpus
 
         corpus = opinionated_corpus(self, tokenizer, say)
@@ -92,7 +98,7 @@ class SentenceSettings(PretrainingSettings):
             "refresh_every": min(max(math.ceil(steps / preset.windows), 1), _LONGEST_WINDOW),
         }
 
-    def build(self, source: Any, data: Any, backend: Any, say: Say) -> Any:
+    def build(self, source: Pretrained, data: Any, backend: Backend, say: Say) -> Phase:
         from .sentence import SentencePhase
 
         return SentencePhase(self, source, data, backend, say)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..config.presets import capped_steps
 from ..config.settings import DataFacts, ModelFacts, Say
 from ..config.spec import setting
 from .pretraining_settings import PretrainingSettings
+
+if TYPE_CHECKING:
+    from ..models.pretrained import Pretrained
+    from ..runtime.backend import Backend
+    from ..runtime.phase import Phase
 
 
 @dataclass(frozen=True)
@@ -48,17 +53,10 @@ class WordSettings(PretrainingSettings):
             "warmup": 0.075,
         }
 
-    def read_data(self, tokenizer: Any, say: Say) -> tuple[Any, DataFacts]:
-        from ..data.corpus.corpus import open_corpus
-
-        everything = open_corpus(self.corpus_request(), tokenizer, say)
-        corpus = everything.sample(self.corpus.max_sentences, self.run.seed)
-        return corpus, DataFacts(len(corpus))
-
     def data_defaults(self, data: DataFacts) -> dict[str, Any]:
         return {"steps": capped_steps(self.preset.word_steps, data.size, self.training.batch_size)}
 
-    def build(self, source: Any, data: Any, backend: Any, say: Say) -> Any:
+    def build(self, source: Pretrained, data: Any, backend: Backend, say: Say) -> Phase:
         from .word import WordPhase
 
         return WordPhase(self, source, data, backend, say)

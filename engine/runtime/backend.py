@@ -139,7 +139,7 @@ class Backend:
         return np.array_split(mine, passes) if passes else []
 
     def staged(self, values: np.ndarray | Tensor) -> Tensor:
-        """In pinned memory, from which a copy to a GPU does not block."""
+        """The values as a tensor. For a GPU it is in pinned memory, so that its copy does not block."""
         if isinstance(values, Tensor):
             return values
         tensor = torch.from_numpy(values)
@@ -156,7 +156,7 @@ class Backend:
             torch.cuda.synchronize(self.device)
 
     def peak_memory(self) -> int:
-        """In bytes: what PyTorch has held on a GPU, or the process's resident size."""
+        """The most bytes that PyTorch has held on a GPU, or that the process has had resident."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_reserved(self.device)
         try:

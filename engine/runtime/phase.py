@@ -127,7 +127,7 @@ class Phase(ABC):
             self.backend, self.graphs = own
 
     def accumulate(self, function: Function, step: Step) -> Tensor:
-        """For a loss that is a sum over sequences: `function` returns `sums`, the loss first."""
+        """Trains on a loss that is a sum over sequences. `function` returns `sums`, the loss first."""
         total = torch.zeros_like(self._loss_only)
         for arrays in step.passes:
             sums, backward = self.graphs.forward(function, arrays)

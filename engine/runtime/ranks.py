@@ -61,7 +61,7 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, values: Tensor) -> Tensor:
-        """In place."""
+        """Adds `values` up over all ranks, in place."""
         if self.size > 1:
             with peers_alive():
                 dist.all_reduce(values, group=self.host_group if values.is_cpu else None)

@@ -236,7 +236,7 @@ class RunFolder:
         write_text(self.path / "config.toml", as_toml(values))
 
     def summary(self) -> dict[str, Any] | None:
-        """That of a run which got to its end."""
+        """The run's summary, if it got to its end."""
         summary = _json_object(self.path / "summary.json")
         if not summary or "phase" not in summary:
             return None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .task import Task
 
-# bf16 moves a logit by a few hundredths. A closer call than this is made again in fp32.
+# bf16 usually moves a logit by a few hundredths. A closer call than this is made again in fp32.
 CLOSE_CALL = 0.1
 
 

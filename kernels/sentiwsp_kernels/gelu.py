@@ -74,7 +74,7 @@ def _backward_triton(x: Tensor, bias: Tensor, upstream: Tensor) -> tuple[Tensor,
 
 
 def column_sums(x: Tensor) -> Tensor:
-    """In fp32. PyTorch already adds bf16 in fp32, and asking for it makes the CPU copy `x` first."""
+    """Sums in fp32. PyTorch does so for bf16 already, and asking for it makes a CPU copy `x`."""
     return x.sum(0).float() if x.dtype == torch.bfloat16 else x.sum(0, dtype=torch.float32)
 
 

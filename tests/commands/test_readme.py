@@ -33,7 +33,8 @@ def test_commands_and_snippets(models, reviews, tmp_path, monkeypatch, capsys):
     assert '{"text": "A joy to watch.", "label": ' in capsys.readouterr().out
     for page in PAGES:
         for code in blocks(page, "python"):
-            exec(code, {})
+            if not code.startswith("# engine/"):  # `test_recipes.py` runs those, as files.
+                exec(code, {})
     assert capsys.readouterr().out.count("'scores'") == 2
 
 

@@ -10,8 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.data import tokenizer as tokenizer_module
-from engine.data.corpus.codes import ID, SENTIMENT
+from engine.data.corpus.codes import ID, IN_WORD, SENTIMENT, STARTS_WORD
+from engine.data.corpus.masking import choose_words
 from engine.data.corpus.sentences import Recipe, SentenceCoder, sentence_splitter
+from engine.data.ragged import Ragged
+from engine.data.rules import RULES
 from engine.data.tokenizer import Tokenizer
 
 PARTS = [
@@ -35,7 +38,19 @@ PARTS = [
 TEXTS = st.lists(st.sampled_from(PARTS), max_size=30).map(lambda parts: f"the {''.join(parts)} end")
 
 
-@pytest.fixture(scope="module", params=["bert", "roberta", "bert+new york", "roberta+new york"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "bert",
+        "roberta",
+        "modernbert",
+        "xlm-roberta",
+        "deberta-v3",
+        "xlnet",
+        "bert+new york",
+        "roberta+new york",
+    ],
+)
 def both(request, models, tmp_path_factory):
     """A tokenizer with added tokens, in `transformers` and in the engine."""
     name, *added = request.param.split("+")
@@ -94,6 +109,50 @@ def test_words_are_found_without_spaces(name, models):
     assert records["sentiment"].tolist() == [1, 3] and records["words"].tolist() == [4, 7]
 
 
+def words_of(coder, tokenizer, text):
+    """Each word's text, with a star if it is a sentiment word."""
+    words = []
+    for code in coder([text]).codes.tolist():
+        if code & STARTS_WORD:
+            words.append(["*" if code & SENTIMENT else "", []])
+        if code & IN_WORD:
+            words[-1][1].append(code & ID)
+    return [star + tokenizer.build().decode(ids).strip() for star, ids in words]
+
+
+@pytest.mark.parametrize(
+    "name", ["roberta", "modernbert", "xlm-roberta", "camembert", "deberta-v3", "albert", "xlnet"]
+)
+def test_words_are_whole_and_leave_out_punctuation(name, models):
+    tokenizer = Tokenizer.convert(models / name)
+    coder = SentenceCoder(
+        Recipe(tokenizer, frozenset({"splendid", "well-made", "good"}), 128, False)
+    )
+    text = "splendid (good), a well-made zqx,film; quite splendid!"
+    expected = ["*splendid", "*good", "a", "*well-made", "zqx", "film", "quite", "*splendid"]
+    assert words_of(coder, tokenizer, text) == expected
+
+
+def test_the_second_rules_keep_sentencepieces_own_words(models):
+    """A run of a multilingual MiniLM may have begun with them."""
+    tokenizer = Tokenizer.convert(models / "xlm-roberta")
+    coder = RULES[2].coder(Recipe(tokenizer, frozenset({"good"}), 128, False))
+    assert words_of(coder, tokenizer, "a film, (zqx) good!") == ["a", "film,", "(zqx)", "*good"]
+
+
+@pytest.mark.parametrize("name", ["xlm-roberta", "xlnet"])
+def test_a_word_is_masked_in_all_of_its_pieces_or_in_none(name, models):
+    coded = SentenceCoder(Recipe(Tokenizer.convert(models / name), frozenset(), 128, False))(
+        ["zqx, wvu"] * 50
+    )
+    sentences = Ragged(coded.records["length"].astype(np.int64), {"codes": coded.codes})
+    chosen, _ = choose_words(sentences, 0.5, 0.5, np.random.default_rng(0))
+    inside = coded.codes[: len(coded.codes) // 50] & IN_WORD > 0
+    assert {tuple(row) for row in chosen.reshape(50, -1)[:, inside].tolist()} == {
+        (first,) * 4 + (not first,) * 4 for first in (False, True)
+    }
+
+
 def test_a_long_unspaced_line_keeps_every_token():
     tokenizer, line = Tokenizer.bundled(), "中国人高明，" * 900
     codes = SentenceCoder(Recipe(tokenizer, frozenset(), 128, True))([line]).codes & ID
@@ -110,7 +169,7 @@ def test_splitting_has_no_limit_by_the_clock(monkeypatch):
 
 def test_an_exported_config_has_no_word_that_version_4_lacks(both):
     config = json.loads(both[1].config) | {"tokenizer_class": "TokenizersBackend"}
-    portable = Tokenizer(both[1].definition, json.dumps(config)).portable_config()
+    portable = Tokenizer(both[1].definition, json.dumps(config)).portable_config(token_types=True)
     assert portable["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert (
         portable["additional_special_tokens"] == ["<user>"]

@@ -4,11 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.data.ragged import Ragged
+from engine.errors import UserError
 from engine.models.config import Config
 from engine.models.families.bilstm import WIDTH, Lstm, new_config, time_major
 from engine.models.weights import Weights
 
-from ..support import assert_close
+from ..support import assert_close, run, weights
 
 
 def alone(classifier, ids):
@@ -39,3 +40,14 @@ def test_each_text_matches_nn_lstm_on_that_text_alone(attention, texts, gpu_layo
         logits.sin().sum().backward()
         grads.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
     assert_close(*grads)
+
+
+def test_a_trained_one_is_fine_tuned_further_but_not_pre_trained(flags, tmp_path):
+    run(flags["bilstm"], tmp_path / "a")
+    start = f"--model {tmp_path}/a/model"
+    assert "head: kept for negative, positive" in run(
+        f"{flags['bilstm']} {start} --lr 1e-9", tmp_path / "b"
+    )
+    assert_close(weights(tmp_path / "b"), weights(tmp_path / "a"))
+    with pytest.raises(UserError, match="only for --phase finetune"):
+        run(f"{flags['word']} {start}", tmp_path / "c")

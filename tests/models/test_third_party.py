@@ -11,6 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import engine
+from engine.data.files.opening import ASSETS
 from engine.errors import UserError
 
 from ..support import assert_close, loop_of, run
@@ -147,6 +148,24 @@ def test_pooling_is_exported(folder, flags, tmp_path):
             engine.load(tmp_path / phase / "model", precision="fp32").embed(TEXTS),
             theirs.encode(TEXTS),
         )
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_file(models, tmp_path):
+    """DeBERTa-v3 is published so."""
+    sentencepiece = pytest.importorskip("sentencepiece")
+    folder = shutil.copytree(models / "deberta-v3", tmp_path / "deberta")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"vocab_type": "spm", "model_max_length": 130}')
+    special = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    sentencepiece.SentencePieceTrainer.train(
+        input=str(ASSETS / "mr/valid.tsv"),
+        model_prefix=str(folder / "spm"),
+        vocab_size=300,
+        minloglevel=2,
+        **{f"{role}_id": n for n, role in enumerate(special)},
+        **{f"{role}_piece": piece for role, piece in special.items()},
+    )
+    assert_same_embeddings(folder)
 
 
 def test_a_table_is_no_list_of_texts(folder):

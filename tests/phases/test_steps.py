@@ -14,7 +14,15 @@ from ..conftest import CUDA
 from ..ops.on_meta import TritonOnMeta
 from ..support import assert_close, gradients, loop_of, run, weights
 
-STEPS = [("word", 0), ("sentence", 0), ("sentence", 2), ("finetune", 4), ("bilstm", 0)]
+STEPS = [
+    ("word", 0),
+    ("sentence", 0),
+    ("sentence", 2),
+    ("finetune", 4),
+    ("bilstm", 0),
+    ("modern word", 0),
+    ("modern finetune", 0),
+]
 
 
 @pytest.mark.parametrize(("phase", "step"), STEPS)

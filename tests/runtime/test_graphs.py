@@ -16,7 +16,7 @@ from engine.runtime.profiling import Profile
 from ..conftest import CUDA
 from ..support import assert_close, gradients, loop_of
 
-PHASES = ["word", "sentence", "finetune", "bilstm"]
+PHASES = ["word", "sentence", "finetune", "bilstm", "modern sentence", "modern finetune"]
 
 
 def trained(flags, backend, steps=None):
@@ -54,7 +54,7 @@ def test_a_replayed_bf16_step_follows_fp32_after_the_weights_have_moved(phase, f
         assert_close(ours, exact, 0.1)
 
 
-@pytest.mark.parametrize("phase", ["word", "sentence"])
+@pytest.mark.parametrize("phase", ["word", "sentence", "modern sentence"])
 def test_the_triton_launchers_freeze_nothing(phase, flags, graphed, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("SENTIWSP_KERNELS", "triton")

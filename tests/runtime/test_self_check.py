@@ -25,7 +25,7 @@ def test_a_sound_run_passes_and_is_left_as_it_was(phase, flags, graphed):
     before = {name: tensor.clone() for name, tensor in loop.optimizer.state().items()}
     assert "a replayed graph matches" in check_run(loop)
     assert all(torch.equal(before[name], now) for name, now in loop.optimizer.state().items())
-    assert not loop.optimizer.grads.any() and loop.phase.backend is graphed
+    assert not loop.optimizer.grads.any() and loop.phase.backend == graphed
 
 
 @pytest.mark.parametrize("phase", ["word", "sentence"])

@@ -1,7 +1,7 @@
 """What earlier releases stored still opens. `tests/stored/vN` is never rewritten.
 
 Each holds a finished `--phase all` run with only the middle checkpoint of each phase left, its inputs,
-and the scores that its classifier gave.
+and the scores that its classifier gave. v1 is a BERT. v2, with checkpoints of format 2, is a ModernBERT.
 """
 
 import hashlib
@@ -18,6 +18,8 @@ from engine.tensor_files import read_metadata, write_tensors
 
 from ..support import CASES, ROOT, assert_close, request_for, run, splits_of, summary, weights
 from .earlier_inputs import SCENARIOS, byte_level_tokenizer, write_inputs
+
+only_v1 = pytest.mark.parametrize("stored", [ROOT / "tests/stored/v1"], ids=["v1"], indirect=True)
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/stored").glob("v*")), ids=lambda path: path.name)
@@ -43,6 +45,7 @@ def test_a_run_resumes_to_its_weights(phase, stored, tmp_path):
     assert_close(weights(folder), weights(stored / "run" / phase), 1e-3)
 
 
+@only_v1
 def test_a_bilstm_keeps_its_weights_names(stored, flags, tmp_path):
     """Its weights are too large to store here."""
     run(flags["bilstm"], tmp_path / "lstm")
@@ -51,6 +54,7 @@ def test_a_bilstm_keeps_its_weights_names(stored, flags, tmp_path):
     assert shapes == json.loads((stored / "bilstm-shapes.json").read_text())
 
 
+@only_v1
 def test_a_bilstm_resumes_from_a_checkpoint_of_format_1(stored, flags, tmp_path):
     folder, chosen = tmp_path / "lstm", f"{flags['bilstm']} --save-every 3"
     run(chosen, folder)
@@ -100,6 +104,7 @@ def test_an_earlier_run_keeps_its_defaults_until_it_is_overwritten(tmp_path, mon
     assert summary(folder)["labels"] == ["negative", "None", "positive"]
 
 
+@only_v1
 def test_an_earlier_run_resumes_beside_a_stray_weights_file(stored, tmp_path):
     folder, start = tmp_path / "copy/run/word", tmp_path / "copy/start"
     stray = shutil.copy(start / "model.safetensors", start / "model_old.safetensors")

@@ -37,7 +37,7 @@ def as_text(value: Any) -> str:
 
 
 def folded(text: str) -> str:
-    """Without differences of letter case, character width and spacing."""
+    """The text with no differences of letter case, character width or spacing."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 

@@ -21,7 +21,7 @@ def same_label(label: str) -> str:
 
 
 def missing_labels(labels: Collection[str]) -> set[str]:
-    """Those of a column's distinct values that stand for no label."""
+    """Which of a column's distinct values stand for no label."""
     missing = {label for label in labels if is_missing(label)}
     if "+" in labels:
         missing -= {"-", "--"}

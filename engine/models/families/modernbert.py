@@ -53,6 +53,10 @@ class ModernBert(PaddingFree):
     def unsupported(cls, config: Config) -> str | None:
         if config["classifier_activation"] not in _HEAD_ACTIVATIONS:
             return f"classifier_activation is {config['classifier_activation']}"
+        if config["classifier_pooling"] not in ("cls", "mean"):
+            return f"classifier_pooling is {config['classifier_pooling']}"
+        if len(config["layer_types"]) != config.size("num_hidden_layers"):
+            return "layer_types do not match its layers"
         kinds = {each.get("rope_type", "default") for each in config["rope_parameters"].values()}
         if kinds != {"default"}:
             return "rotary positions are scaled"

@@ -167,7 +167,7 @@ class Stock(Family):
     def _masked_model(
         self, weights: Weights, site: int
     ) -> tuple[StockGenerator, VocabularyHead] | None:
-        """None unless the weights hold a whole head that ends in the word table and a bias."""
+        """The generator, if the weights hold a whole head that ends in the word table and a bias."""
         if self._class("MASKED_LM")[0] is None:
             return None
         model, missing = self._load("MASKED_LM", weights, seed=0)
