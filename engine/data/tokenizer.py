@@ -22,6 +22,7 @@ from .ragged import Ragged
 
 T = TypeVar("T")
 FILES = ("tokenizer.json", "tokenizer_config.json")
+_INPUTS = ["input_ids", "attention_mask"]
 _ROLES = ("cls", "sep", "mask", "pad", "unk")
 _PROBE = "It isn't  a so-so film: 12 naïve stars\tout of 1,000 (or 好 看) 😀 !"
 LONE_SPACE = re.compile(r"(?<=\S) (?=\S)")
@@ -98,8 +99,10 @@ class Tokenizer:
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         if config.get("tokenizer_class") == "TokenizersBackend":
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
-            types = ["token_type_ids"] if token_types else []
-            config.setdefault("model_input_names", ["input_ids", *types, "attention_mask"])
+            if token_types:
+                config.setdefault("model_input_names", [*_INPUTS, "token_type_ids"])
+        if not token_types:  # The two versions differ in which tokenizers give them by default.
+            config.setdefault("model_input_names", _INPUTS)
         return config
 
     def build(self) -> tokenizers.Tokenizer:

@@ -206,7 +206,7 @@ def write_model(
         folder / "tokenizer_config.json",
         tokenizer.portable_config(token_types) | {"model_max_length": max_length},
     )
-    outdated = ("_name_or_path", "torch_dtype", "transformers_weights")
+    outdated = ("_name_or_path", "auto_map", "torch_dtype", "transformers_weights")
     config = {key: value for key, value in config.items() if key not in outdated}
     write_json(
         folder / "config.json",

@@ -45,7 +45,10 @@ def find_generator(
     own_layers: int,
     new_size: tuple[int, int],
 ) -> Pretrained:
-    """The one named, or the discriminator's companion, or the model itself, or a new one."""
+    """The one named, or the discriminator's companion, or the model itself, or a new one.
+
+    The model itself keeps its first `own_layers` layers, or all of them if that is 0.
+    """
     family, tokenizer, dropout = (
         discriminator.family,
         discriminator.tokenizer,
@@ -55,11 +58,6 @@ def find_generator(
         name = _companion(discriminator.name)
     if name is None and family.has_generator(discriminator.weights):
         name = discriminator.name
-    if own_layers and name != discriminator.name:
-        raise UserError(
-            f"--generator-layers is for a model that is its own generator, but that of "
-            f"{discriminator.name} is {name or 'a new one'}. Leave the flag out."
-        )
     if name is None:
         sizes = {"vocab_size": family.vocabulary, "max_position_embeddings": family.positions}
         return Pretrained.new_electra(tokenizer, family.embedding, new_size, dropout, **sizes)
@@ -68,7 +66,7 @@ def find_generator(
     else:
         generator = Pretrained.open(name, dropout=dropout)
     _check_generator(generator, discriminator)
-    if 0 < own_layers < family.layers:
+    if name == discriminator.name and 0 < own_layers < family.layers:
         return generator.first_layers(own_layers)
     return generator
 

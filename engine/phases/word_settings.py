@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from ..config.presets import capped_steps
 from ..config.settings import DataFacts, ModelFacts, Say
-from ..config.spec import setting
+from ..config.spec import AUTO, setting
 from .pretraining_settings import PretrainingSettings
 
 if TYPE_CHECKING:
     from ..models.pretrained import Pretrained
     from ..runtime.backend import Backend
     from ..runtime.phase import Phase
+
+
+_BASE_LAYERS, _BASE_WIDTH = 12, 768
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,10 @@ class WordSettings(PretrainingSettings):
         source=True,
     )
     generator_layers: int = setting(
-        0,
-        "where --model is its own generator, how many of its layers that keeps, or 0 for all",
+        AUTO,
+        "where --model is its own generator, how many of its layers that keeps, or 0 for all (a "
+        "third of a model of base size or larger, and otherwise all)",
+        earlier=0,
     )
     mask_share: float = setting(0.15, "the share of all words that is chosen at random", high=1)
     p_w: float = setting(
@@ -45,9 +50,13 @@ class WordSettings(PretrainingSettings):
             yield "--mask-share and --p-w are both 0, so nothing would be masked."
         if self.start.from_scratch and self.generator:
             yield "--from-scratch takes its shapes from --preset. Leave out --generator."
+        if self.generator_layers and self.generator not in (None, self.start.model):
+            yield "--generator-layers is for a model that is its own generator. Leave out --generator."
 
     def model_defaults(self, model: ModelFacts) -> dict[str, Any]:
+        large = model.layers >= _BASE_LAYERS and model.width >= _BASE_WIDTH
         return super().model_defaults(model) | {
+            "generator_layers": model.layers // 3 if large and not self.generator else 0,
             "batch_size": self.preset.word_batch,
             "lr": self.preset.word_lr,
             "warmup": 0.075,

@@ -32,20 +32,28 @@ def test_a_shallow_generator_is_the_model_without_its_last_layers(name, flags, m
     assert_close(exported(ids).logits, expected(ids).logits)
 
 
-def test_the_layers_are_part_of_what_a_resume_must_keep(flags, models, tmp_path):
-    chosen = f"{flags['word']} --model {models}/bert"
-    run(chosen, tmp_path)
-    record = json.loads((tmp_path / "run.json").read_text())
-    del record["settings"]["generator_layers"]  # As in a run from before the setting.
-    (tmp_path / "run.json").write_text(json.dumps(record))
-    assert "already finished" in run(chosen, tmp_path)
+def test_layers_are_refused_for_another_generator(flags, models):
+    with pytest.raises(UserError, match="--generator-layers is for a model that is its own"):
+        loop_of(f"{flags['word']} --generator {models}/bert --generator-layers 1")
+
+
+def test_a_large_model_keeps_a_third_unless_its_run_began_with_all(
+    flags, models, tmp_path, monkeypatch
+):
+    folder = tmp_path / "deep"
+    config = hf.AutoConfig.from_pretrained(models / "bert", num_hidden_layers=12)
+    hf.BertForMaskedLM(config).save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(models / "bert").save_pretrained(folder)
+    chosen = f"{flags['word']} --model {folder} --steps 1"
+    assert "layers of" not in run(chosen, tmp_path / "run")
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["settings"]["generator_layers"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    monkeypatch.setattr("engine.phases.word_settings._BASE_WIDTH", 32)
+    assert "already finished" in run(chosen, tmp_path / "run")
     with pytest.raises(UserError, match="--generator-layers was 0 and is now 1"):
-        run(f"{chosen} --generator-layers 1", tmp_path)
-
-
-def test_layers_are_refused_for_a_generator_that_is_not_the_model(flags):
-    with pytest.raises(UserError, match=r"--generator-layers is for .*electra-generator"):
-        loop_of(f"{flags['word']} --generator-layers 1")
+        run(f"{chosen} --generator-layers 1", tmp_path / "run")
+    assert "the first 4 of the 12 layers" in run(f"{chosen} --overwrite", tmp_path / "run")
 
 
 class Largest(TorchDispatchMode):
