@@ -162,7 +162,7 @@ class Pretrained:
         if detection is not None:
             untouched |= stored_weights(detection, detection_names)
         folder.mkdir(exist_ok=True)
-        beside = [name for name in untouched if name.startswith("discriminator_")]
+        beside = [name for name in untouched if name.startswith(electra.DETECTION_PREFIX)]
         if beside and not family.stores_detection_head:
             head = {name: untouched.pop(name) for name in beside}
             write_tensors(folder / folders.DETECTION_HEAD, head, {})

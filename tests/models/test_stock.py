@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import engine
 from engine.data.ragged import length_groups
@@ -133,3 +134,12 @@ def test_heads_that_did_not_train_go_on_with_no_stale_copy_of_the_word_table(
     assert after.lm_head.dense.weight.equal(model.lm_head.dense.weight)
     assert after.lm_head.decoder.weight.equal(after.get_input_embeddings().weight)
     assert not after.lm_head.decoder.weight.equal(model.lm_head.decoder.weight)
+
+
+@pytest.mark.parametrize("name", ["deberta-v3", "albert"])  # One bare encoder, and one with heads.
+def test_the_detection_head_lasts_through_later_phases(name, flags, models, tmp_path):
+    run(f"{flags['word']} --model {models / name}", tmp_path / "word")
+    run(f"{flags['sentence']} --model {tmp_path}/word/model", tmp_path / "sentence")
+    again = loop_of(f"{flags['word']} --model {tmp_path}/sentence/model").phase.model
+    stored = load_file(tmp_path / "word/model/detection_head.safetensors")
+    assert again.detection_head.dense.weight.equal(stored["discriminator_predictions.dense.weight"])

@@ -15,6 +15,7 @@ from ..layers import Dense
 from ..shape import Shape
 from .bert import WORDS, Bert
 
+DETECTION_PREFIX = "discriminator_"
 DETECTION_NAMES = {
     "dense": "discriminator_predictions.dense",
     "out": "discriminator_predictions.dense_prediction",

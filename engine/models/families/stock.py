@@ -19,6 +19,7 @@ from ..family import Family, Parts
 from ..heads import VocabularyHead
 from ..stock_backbone import Padding, StockClassifier, StockEncoder, StockGenerator
 from ..weights import Weights
+from .electra import DETECTION_PREFIX
 
 _USUAL_LENGTH = 512  # For a model that has no limit of its own.
 _ODD_SIZE = 1021  # A number of outputs by which the output layer can be told from the others.
@@ -145,10 +146,14 @@ class Stock(Family):
 
     def _leave_heads(self, weights: Weights, table: Tensor) -> None:
         """Takes out the base model's weights, and any copy of its word table, which would go stale."""
-        has_heads = any(name.startswith(self._prefix) for name in weights)
+        prefixed = any(name.startswith(self._prefix) for name in weights)
         for name, tensor in list(weights.items()):
+            # A bare model's names have no prefix, and only our detection head may be beside them.
+            in_base = (
+                name.startswith(self._prefix) if prefixed else not name.startswith(DETECTION_PREFIX)
+            )
             is_copy = tensor.shape == table.shape and tensor.float().equal(table)
-            if not has_heads or name.startswith(self._prefix) or is_copy:
+            if in_base or is_copy:
                 del weights[name]
 
     def backbone(self, site: int = 0) -> StockEncoder:
