@@ -35,14 +35,14 @@ class Padding:
 
     pad_id: int
     on_left: bool  # XLNet reads a text's last token, so its rows must end together.
-    last_type: (
-        int | None
-    )  # The token type of a single text's last token. With None it gets no types.
+    # The token type of a single text's last token. With None, the model gets no types.
+    last_type: int | None
     allowed: bool = True  # Otherwise only texts of one length go together.
 
 
 @contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seeds torch's generator for `device`, and gives the caller's state back afterwards."""
     on_gpu = device.type == "cuda"
     draws = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
     before = draws.get_state()
@@ -106,7 +106,7 @@ class StockEncoder(Backbone):
         self.model.train("keys" in batch)
         seed = int(batch["keys"][0]) + self.site if "keys" in batch else 0
         autocast = torch.autocast(device.type, torch.bfloat16, enabled=dtype != torch.float32)
-        with _seeded(device, seed), autocast:
+        with seeded(device, seed), autocast:
             return [module(**self._inputs(batch, number))[0] for number in range(groups)]
 
     def token_outputs(self, batch: Batch, dtype: torch.dtype) -> list[Tensor]:

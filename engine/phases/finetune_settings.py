@@ -44,9 +44,8 @@ class FinetuneSettings(Settings):
 
         return {
             "batch_size": 32,
-            "lr": self.preset.finetune_lr
-            if self.start.preset
-            else None,  # A Bi-LSTM has no preset.
+            # A Bi-LSTM has no preset.
+            "lr": self.preset.finetune_lr if self.start.preset else None,
             "warmup": 0.1,
             "max_length": model.usual_length or RULES[self.data_rules].fixed_length,
         }

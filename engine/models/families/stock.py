@@ -17,7 +17,7 @@ from ...errors import UserError, first_line, ran_out_of_memory
 from ..config import Config
 from ..family import Family, Parts
 from ..heads import VocabularyHead
-from ..stock_backbone import Padding, StockClassifier, StockEncoder, StockGenerator
+from ..stock_backbone import Padding, StockClassifier, StockEncoder, StockGenerator, seeded
 from ..weights import Weights
 from .electra import DETECTION_PREFIX
 
@@ -118,8 +118,7 @@ class Stock(Family):
     ) -> tuple[Any, set[str]]:
         """The model, and the names of its weights that `tensors` lacks, which start from `seed`."""
         kind, stock = self._class(task, outputs)
-        with torch.random.fork_rng([]), _quietly():
-            torch.default_generator.manual_seed(seed)
+        with seeded(torch.device("cpu"), seed), _quietly():
             try:
                 model, report = kind.from_pretrained(
                     None,
