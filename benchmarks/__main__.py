@@ -15,14 +15,15 @@ from .options import SPEED, parse_options
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(argv)
     from engine.runtime.backend import Backend
+    from sentiwsp_kernels._backend import HAS_TRITON
 
-    from . import machine, quality, speed, tables
+    from . import counts, machine, quality, speed, tables
 
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {
         "format": 1,
-        "machine": machine.describe(Backend.choose(options.device)),
+        "machine": machine.describe(Backend.choose(options.device, options.precision)),
     }
 
     def keep(found: dict[str, Any]) -> None:
@@ -33,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "quality" in options.names:
         keep({"quality": quality.run(options)})
         print(tables.markdown(quality.rows(results["quality"])))
+    if "counts" in options.names or (not options.names and not options.case and HAS_TRITON):
+        keep({"counts": counts.run(options)})
+        print(tables.markdown(counts.rows(results["counts"])))
     if names := [name for name in dict.fromkeys(options.names or SPEED) if name in SPEED]:
         for so_far in speed.run(names, options, note):
             keep(so_far)

@@ -41,7 +41,7 @@ class Tuner:
             return choices[0]
         builds = {str(number): self.build(options) for number, options in enumerate(choices)}
         results = measure(
-            Case("tuning stock", "", builds, tolerance=1e-2), self._load.options.device, 2
+            Case("tuning stock", "", builds, tolerance=1e-2), self._load.options.compute, 2
         )
         return choices[int(max(results, key=lambda name: results[name].get("high", 0)))]
 

@@ -6,30 +6,37 @@ import platform
 import re
 from datetime import date
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from engine.config.topics import Compute
 from engine.doctor import installed_versions
 from engine.runtime.backend import Backend
 from sentiwsp_kernels import form_for
+from sentiwsp_kernels.products import linear
 
 from .measure import Case, Runner, measure
 
-_PACKAGES = ("sentiwsp", "torch", "triton", "transformers", "faiss-cpu", "faiss-gpu")
+_PACKAGES = ("sentiwsp", "torch", "triton", "numba", "transformers", "faiss-cpu", "faiss-gpu")
 
 
-def _product(side: int, backend: Backend) -> Runner:
+def _product(side: int, ours: bool, backend: Backend) -> Runner:
     a, b, out = torch.randn(3, side, side, dtype=backend.dtype, device=backend.device)
-    return Runner(lambda: torch.mm(a, b.T, out=out), 2 * side**3)
+    return Runner(lambda: linear(a, b) if ours else torch.mm(a, b.T, out=out), 2 * side**3)
 
 
-def matrix_rate(backend: Backend, device: str) -> float:
-    """FLOP/s: the best of several square products, in the precision that training uses."""
+def matrix_rate(backend: Backend, compute: Compute) -> float:
+    """FLOP/s: the best of several square products, in the precision that training uses.
+
+    In fp32 it tries the engine's choice of library too.
+    """
     sides = (4096, 8192) if backend.on_gpu else (1024, 2048, 4096)
-    case = Case("matrix rate", "FLOP", {str(side): partial(_product, side) for side in sides})
-    return max(result.get("high", 0) for result in measure(case, device, 3).values())
+    ways = product(sides, (False, True) if backend.dtype == torch.float32 else (False,))
+    case = Case("matrix rate", "FLOP", {str(way): partial(_product, *way) for way in ways})
+    return max(result.get("high", 0) for result in measure(case, compute, 3).values())
 
 
 def describe(backend: Backend) -> dict[str, Any]:

@@ -61,9 +61,9 @@ def _own_memory() -> tuple[int, int]:
     return held.rss - (files := getattr(held, "shared", 0)), files
 
 
-def _serve(pipe: Connection, build: Build, device: str) -> None:
+def _serve(pipe: Connection, build: Build, compute: Compute) -> None:
     try:
-        backend = Backend.for_command(Compute(device=device))
+        backend = Backend.for_command(compute)
         if sys.platform == "linux" and not backend.on_gpu:
             import resource
 
@@ -108,9 +108,9 @@ class _Failed(Exception):
 
 
 class _Contender:
-    def __init__(self, build: Build, device: str) -> None:
+    def __init__(self, build: Build, compute: Compute) -> None:
         self._pipe, theirs = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(theirs, build, device))
+        self._process = _CONTEXT.Process(target=_serve, args=(theirs, build, compute))
         self._process.start()
         theirs.close()
         self.rates: list[float] = []
@@ -143,7 +143,7 @@ def _difference(theirs: Sequence[Any], first: Sequence[Any]) -> float:
     return float(np.max([0, *errors]))
 
 
-def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, Any]]:
+def measure(case: Case, compute: Compute, rounds: int) -> dict[str, dict[str, Any]]:
     """For each contender, its median `rate` with `low` and `high`, or why it `failed`."""
     results: dict[str, dict[str, Any]] = {name: {} for name in case.contenders}
     live: dict[str, _Contender] = {}
@@ -159,7 +159,7 @@ def measure(case: Case, device: str, rounds: int) -> dict[str, dict[str, Any]]:
     with ExitStack() as stack:
         first = None
         for name, build in case.contenders.items():
-            live[name] = _Contender(build, device)
+            live[name] = _Contender(build, compute)
             stack.callback(live[name].close)
             if (ready := ask(name, None)) is None:
                 continue

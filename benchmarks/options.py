@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engine.config.presets import PRESETS
 from engine.config.spec import flag
+from engine.config.topics import Compute
 
 SPEED = ("word", "ladder", "sentence", "refresh", "finetune", "predict", "bilstm", "ops", "data")
 SWEEPS = ("p_w", "generator_layers", "p_s", "negatives", "loss", "similarity")
@@ -26,7 +27,12 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"{', '.join(SPEED)} (all of these), or quality")
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"{', '.join(SPEED)}, counts (all of these), or quality",
+    )
     add(
         "--quick",
         action="store_true",
@@ -43,6 +49,12 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--case", metavar="TEXT", help="only the cases with this in their names")
     add("--no-compile", action="store_true", help="leave out the torch.compile baselines")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add(
+        "--precision",
+        choices=("auto", "bf16", "fp32"),
+        default="auto",
+        help="of the products, for every contender",
+    )
     add = parser.add_argument_group("quality").add_argument
     add("--model", metavar="ID_OR_DIR", help="the model to start from (the preset's)")
     add("--config", metavar="FILE.toml", help="training settings, in a table for each phase")
@@ -71,10 +83,11 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     for setting in SWEEPS:
         add(flag(setting), nargs="+", metavar="V", help="a variant for each value")
     options = parser.parse_args(argv)
-    if unknown := [name for name in options.names if name not in (*SPEED, "quality")]:
+    if unknown := [name for name in options.names if name not in (*SPEED, "counts", "quality")]:
         parser.error(
-            f"there is no benchmark {unknown[0]}. Choose from {', '.join(SPEED)}, quality."
+            f"there is no benchmark {unknown[0]}. Choose from {', '.join(SPEED)}, counts, quality."
         )
+    options.compute = Compute(device=options.device, precision=options.precision)
     if options.quick and "quality" in options.names:
         parser.error("quality has no --quick form. Lower --seeds, or name fewer --tasks.")
     return options

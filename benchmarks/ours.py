@@ -65,8 +65,7 @@ def trainer(flags: list[str], steps: int, watched: str, backend: Backend) -> Run
 
     def work() -> None:
         for step in range(steps):
-            phase.train(phase.batch(step))
-            loop.optimizer.step(phase.lr(step), step + 1)
+            loop.update(phase.batch(step), step)
 
     tokens = sum(phase.batch(step).tokens for step in range(steps))
     return Runner(work, tokens, evidence(phase, watched))

@@ -1,7 +1,8 @@
 """`python -m benchmarks.publish` writes the docs' tables and chart from `benchmarks/results/`.
 
 A page marks each place with `<!-- speed FILE BENCHMARK... -->`, `<!-- summary FILE TEXT -->` (the
-training cases, or those whose titles match the pattern TEXT), `<!-- quality FILE -->` or
+training cases, or those whose titles match the pattern TEXT), `<!-- counts FILE -->`,
+`<!-- quality FILE -->` or
 `<!-- parity FILE -->`, and ends it with `<!-- end -->`.
 """
 
@@ -15,14 +16,14 @@ from typing import Any
 from engine.atomic import write_text
 from engine.errors import run_command
 
-from . import parity, quality, tables
+from . import counts, parity, quality, tables
 from .measure import PADDED
 
 RESULTS = Path(__file__).with_name("results")
 DOCS = RESULTS.parents[1] / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 _PLACE = re.compile(
-    r"(<!-- (speed|summary|quality|parity) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL
+    r"(<!-- (speed|summary|counts|quality|parity) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL
 )
 
 
@@ -36,6 +37,8 @@ def filled(page: str) -> str:
         results = _load(name)
         if kind == "quality":
             rows = quality.rows(results["quality"])
+        elif kind == "counts":
+            rows = counts.rows(results["counts"])
         elif kind == "parity":
             rows = parity.rows(results["parity"])
         elif kind == "summary":

@@ -22,7 +22,7 @@ def run(
     names: list[str], options: Namespace, note: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
     """The results so far, after each case."""
-    backend, cases = Backend.choose(options.device), []
+    backend, cases = Backend.choose(options.device, options.precision), []
     # Contenders are forked after their imports, and a look for a GPU there must not start CUDA.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     with tempfile.TemporaryDirectory() as folder:
@@ -43,12 +43,12 @@ def run(
             if options.no_compile
             else ""
         )
-        rate = machine.matrix_rate(backend, options.device)
+        rate = machine.matrix_rate(backend, options.compute)
         for number, (benchmark, name, make) in enumerate(chosen, 1):
             note(f"[{number}/{len(chosen)}] {benchmark}: {name}")
             case = make(name)
             results = measure(
-                case, options.device, 2 if options.quick and not backend.on_gpu else 5
+                case, options.compute, 2 if options.quick and not backend.on_gpu else 5
             )
             facts = {"benchmark": benchmark, "name": name, "unit": case.unit}
             cases.append(facts | {"flops": float(case.flops), "results": results})

@@ -21,6 +21,7 @@ _PACKAGES = (
     "sentiwsp",
     "torch",
     "triton",
+    "numba",
     "transformers",
     "tokenizers",
     "datasets",

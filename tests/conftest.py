@@ -40,11 +40,17 @@ def clean_state(monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", pytest.param("triton", marks=[pytest.mark.gpu] * CUDA)])
+@pytest.fixture(
+    params=["reference", "numba", pytest.param("triton", marks=[pytest.mark.gpu] * CUDA)]
+)
 def form(request, monkeypatch, clean_state):
-    """Each form of the ops: Triton on the GPU if there is one, and else in the interpreter."""
+    """Each form of the ops. Triton runs on the GPU if there is one, and else in the interpreter."""
+    from sentiwsp_kernels._backend import HAS_NUMBA
+
     if request.param == "triton":
         pytest.importorskip("triton")
+    if request.param == "numba" and not HAS_NUMBA:
+        pytest.skip("the Numba kernels do not run here")
     monkeypatch.setenv("SENTIWSP_KERNELS", request.param)
     return request.param
 

@@ -5,18 +5,22 @@ and no Python runs in a replay. So a value that came from the host stays as it w
 """
 
 import gc
+import math
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from benchmarks.on_meta import launches_sent_to, run_implementation
 from engine.runtime.backend import Backend
-from sentiwsp_kernels import _backend, attention, form_for
-
-from .ops.on_meta import launches_sent_to, run_implementation
+from sentiwsp_kernels import _backend, form_for, products
 
 HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
 
@@ -66,6 +70,22 @@ class RecordedGraph(TorchDispatchMode):
             self._record(partial(real, kernel, grid), args, options, [])
             real(kernel, grid, *args, **options)  # Later calls may index with what it writes.
 
+    def run_kernel(self, real, kernel, *args):
+        """The CPU's implementations read their lengths on the host, so each is replayed whole."""
+        if form_for(args[0].device) == "triton" or _get_current_dispatch_mode() is not self:
+            return real(kernel, *args)
+        with _disable_current_modes():
+            self._keep_values(tensors(args))
+            result = real(kernel, *args)
+            self._record(partial(real, kernel), args, {}, self._new(result, args))
+        return result
+
+    def _new(self, result, arguments):
+        inputs = {address(each) for each in tensors(arguments)}
+        new = [(n, t) for n, t in enumerate(tensors(result)) if address(t) not in inputs]
+        self.made |= {address(tensor): buffers(tensor) for _, tensor in new}
+        return new
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if op.overloadpacket.__name__ in HOST_READS:
@@ -78,9 +98,7 @@ class RecordedGraph(TorchDispatchMode):
         written = tensors([given.get(each.name) for each in schema if each.is_write])
         self._keep_values(written)
         result = op(*args, **kwargs)
-        inputs = {address(each) for each in tensors((args, kwargs))}
-        new = [(n, t) for n, t in enumerate(tensors(result)) if address(t) not in inputs]
-        self.made |= {address(tensor): buffers(tensor) for _, tensor in new}
+        new = self._new(result, (args, kwargs))
         if new or (written and torch.Tag.inplace_view not in op.tags):
             self._record(op, args, kwargs, new)
         return result
@@ -89,7 +107,11 @@ class RecordedGraph(TorchDispatchMode):
     def capturing(self):
         assert not gc.isenabled(), "the collector could free another graph during this capture"
         try:
-            with launches_sent_to(partial(self.launch, _backend.launch)), self:
+            real = _backend.Kernel.__call__
+            whole = mock.patch.object(
+                _backend.Kernel, "__call__", lambda *a: self.run_kernel(real, *a)
+            )
+            with launches_sent_to(partial(self.launch, _backend.launch)), whole, self:
                 yield
         finally:
             for storage, values in self.before.values():
@@ -120,8 +142,8 @@ def recorded_graphs():
             )
         )
         # A batch is copied on its way to a GPU, so a graph's inputs are never the host's arrays.
-        stack.enter_context(mock.patch.object(Backend, "staged", lambda _, a: torch.tensor(a)))
-        # The PyTorch form of attention reads its lengths on the host. As one op, it is replayed whole.
-        whole = mock.Mock(apply=lambda *arguments: attention._apply(*arguments)[0])
-        stack.enter_context(mock.patch.object(attention, "_KeepProbabilities", whole))
+        stack.enter_context(
+            mock.patch.object(Backend, "staged", lambda _, a: torch.as_tensor(a).clone())
+        )
+        stack.enter_context(mock.patch.object(products, "_SMALL", math.inf))  # A GPU has no oneDNN.
         yield

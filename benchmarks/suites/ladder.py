@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import sentiwsp_kernels
 from engine.data.ragged import padded
-from engine.models import block, encoder, heads, layers
+from engine.models import encoder, heads, layers
 from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 
-from .. import ours, plain, stock
+from .. import autograd_encoder, ours, plain, stock
 from ..best_stock import Tuner
 from ..measure import Build, Case, Runner
 from ..workload import Plan, Workload
@@ -75,16 +76,6 @@ def _stock_attention(options: dict[str, Any], backend: Backend) -> Callable[...,
     return attend
 
 
-def _whole_last_layer(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def whole(
-        self: Any, batch: layers.Batch, dtype: torch.dtype, rows: Tensor | None = None
-    ) -> Tensor:
-        states = forward(self, batch, dtype)
-        return states if rows is None else states.index_select(0, rows)
-
-    return whole
-
-
 def _dense_lookup(self: layers.Embedding, ids: Tensor) -> Tensor:
     return F.embedding(ids, self.weight, self.pad)
 
@@ -93,31 +84,41 @@ def _random_dropout(x: Tensor, p: float, keys: Tensor | None, site: int) -> Tens
     return F.dropout(x, p, training=keys is not None)
 
 
+def _plain_vocabulary_head(
+    self: heads.VocabularyHead, states: Tensor, words: Tensor, labels: Tensor, uniform: Tensor
+) -> tuple[Tensor, Tensor]:
+    x = self.transform(states).to(states.dtype)
+    words = layers.as_dtype(words, x.dtype)
+    return plain.mlm_loss_and_sample(x, words, self.bias, labels, reduction="sum", uniform=uniform)
+
+
 _FLAT_ADAMW, _COPIES, _GRAPHS = "flat AdamW", "bf16 copies in place of autocast", "CUDA graphs"
+_BY_HAND = "backward pass by hand"
 
 
 def _changes(
     attention: Callable[..., Tensor] | None = None,
 ) -> dict[str, list[tuple[Any, str, Any]]]:
     """The engine's changes in the order of the rungs, each with the replacements that undo it."""
+    ops = sentiwsp_kernels
     return {
-        "last layer for masked tokens only": [
-            (encoder.Encoder, "forward", _whole_last_layer(encoder.Encoder.forward))
-        ],
+        "last layer for masked tokens only": [(autograd_encoder, "FINISHES_ALL_ROWS", True)],
         _FLAT_ADAMW: [],
         "gradients for used embeddings only": [(layers.Embedding, "forward", _dense_lookup)],
         _COPIES: [],
-        "fused generator loss": [(heads, "mlm_loss_and_sample", plain.mlm_loss_and_sample)],
+        "fused generator loss": [(heads.VocabularyHead, "forward", _plain_vocabulary_head)],
         "fused detection loss": [(heads, "rtd_loss", plain.rtd_loss)],
-        "variable-length attention": [(block, "varlen_attention", attention)],
+        "variable-length attention": [(ops, "varlen_attention", attention)],
         "fused dropout and LayerNorm": [
-            *(
-                (part, "dropout_add_layer_norm", plain.dropout_add_layer_norm)
-                for part in (block, encoder)
-            ),
-            (encoder, "dropout", _random_dropout),
+            (ops, "dropout_add_layer_norm", plain.dropout_add_layer_norm),
+            (autograd_encoder, "dropout", _random_dropout),
         ],
-        "fused bias and GELU": [(part, "bias_gelu", plain.bias_gelu) for part in (block, heads)],
+        "fused bias and GELU": [(part, "bias_gelu", plain.bias_gelu) for part in (ops, heads)],
+        _BY_HAND: [
+            (encoder.Encoder, "forward", autograd_encoder.encode),
+            (layers.Dense, "forward", autograd_encoder.dense),
+            (layers.Dense, "product", autograd_encoder.product),
+        ],
         _GRAPHS: [],
     }
 
@@ -131,10 +132,8 @@ def _engine(steps: WordSteps, packing: dict[str, Any], made: int, backend: Backe
         setattr(owner, name, replacement)  # For the life of this contender's process.
     dtype = torch.float32 if _COPIES in undone else backend.dtype
     phase = ours.phase_of(steps.flags, replace(backend, dtype=dtype, graphs=_GRAPHS not in undone))
-    if _FLAT_ADAMW in undone:
-        update: Callable[[], object] = partial(stock.update, stock.adamw(phase.model))
-    else:
-        update = partial(Loop(phase).optimizer.step, phase.settings.training.lr, 1)
+    optimizer = stock.adamw(phase.model) if _FLAT_ADAMW in undone else None
+    loop = None if optimizer else Loop(phase)
     evidence, loss = ours.evidence(phase, WATCHED), phase.loss
     if _COPIES in undone:
         phase.loss = stock.autocast(backend)(loss)
@@ -142,8 +141,14 @@ def _engine(steps: WordSteps, packing: dict[str, Any], made: int, backend: Backe
 
     def work() -> None:
         for batch in batches:
+            if loop and _BY_HAND not in undone:
+                loop.update(batch, 0)
+                continue
             phase.train(batch)
-            update()
+            if loop:
+                loop.optimizer.step(phase.lr(0), 1)
+            elif optimizer:
+                stock.update(optimizer)
 
     return Runner(work, sum(batch.tokens for batch in batches), evidence)
 

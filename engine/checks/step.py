@@ -1,6 +1,6 @@
 """Checks a run's fast path against the plain one before it trains. No weight changes.
 
-The fast path is Triton, bf16 and CUDA graphs, as far as the run uses them. The plain one is the
+The fast path is the Triton or Numba kernels, bf16 and CUDA graphs, as far as the run uses them. The plain one is the
 PyTorch implementation of every op, launched eagerly in fp32.
 """
 
@@ -26,11 +26,14 @@ from ..runtime.graphs import shapes
 from ..runtime.loop import Loop
 from ..runtime.optimizer import ApexAdamW
 from . import mining, ops
-from .compare import op_tolerance
+from .compare import op_tolerance, relative_error
 
 # The part that is named, and the flag that turns it off.
 GRAPHS = "CUDA graph replay", "--no-cuda-graphs"
-KERNELS = "the Triton kernels", "--kernels reference"
+KERNELS = {
+    "triton": ("the Triton kernels", "--kernels reference"),
+    "numba": ("the Numba kernels", "--kernels reference"),
+}
 PRECISION = "bf16", "--precision fp32"
 APEX = "apex's FusedAdam", "--optimizer adamw"
 FAISS = "FAISS", "--search torch"
@@ -87,7 +90,8 @@ class _Steps:
     def __init__(self, loop: Loop) -> None:
         self._phase, self._grads = loop.phase, loop.optimizer.grads
         self._backend = loop.phase.backend
-        self._triton = KERNELS if form_for(self._backend.device) == "triton" else None
+        self._kernels = KERNELS.get(form_for(self._backend.device))
+        self._shards = loop.optimizer.shards
 
     def _take(self, step: int) -> _Result:
         loss = self._phase.train(self._phase.comparable_batch(step))[0]
@@ -97,7 +101,7 @@ class _Steps:
         return result
 
     def _eager(self, step: int) -> _Result:
-        with self._phase.running_on(replace(self._backend, graphs=False)), _blaming(self._triton):
+        with self._phase.running_on(replace(self._backend, graphs=False)), _blaming(self._kernels):
             return self._take(step)
 
     def _plain(self, step: int, dtype: torch.dtype) -> _Result:
@@ -135,6 +139,23 @@ class _Steps:
             error, where = self._take(replayed).error(eager)
         if self._anywhere(error > _SAME):
             raise _refusal(GRAPHS, f"{where} differs from an eager step's by {error:.1%}")
+        if self._shards.ranks.size > 1:
+            self._check_overlap(replayed)
+
+    def _check_overlap(self, step: int) -> None:
+        """A bucket that went to the other ranks too early would lack some of its gradients."""
+        batch = self._phase.comparable_batch(step)
+        self._phase.train(batch)
+        expected = self._backend.ranks.sum(self._grads.clone())
+        self._grads.zero_()
+        with _blaming(GRAPHS), self._shards.overlapping(len(batch.passes)):
+            self._phase.train(batch)
+        self._shards.sum_gradients()
+        owned = [[flat[own] for own in self._shards.own] for flat in (self._grads, expected)]
+        error = relative_error(*owned)
+        self._grads.zero_()
+        if self._anywhere(not error <= _SAME):
+            raise _refusal(GRAPHS, f"the gradients' sum over the ranks differs by {error:.1%}")
 
     def check_eager(self) -> float:
         """Returns the error that was accepted."""
@@ -152,7 +173,7 @@ class _Steps:
         rounding, error, allowed, where = min(tried)  # The batch that rounding disturbs least.
         if not self._anywhere(error > allowed):
             return error
-        part = KERNELS if self._triton and rounding <= _NEVER else PRECISION
+        part = self._kernels if self._kernels and rounding <= _NEVER else PRECISION
         raise _refusal(part, f"{where} differs from plain fp32 PyTorch by {error:.1%}")
 
 
@@ -164,19 +185,19 @@ def _require(part: Part, what: str, error: float, allowed: float) -> None:
 def _check_the_rest(loop: Loop) -> None:
     """What comparing gradients leaves out: the update, the sampler and the search."""
     backend, kind = loop.phase.backend, type(loop.optimizer)
-    triton = form_for(backend.device) == "triton"
+    kernels = KERNELS.get(form_for(backend.device))
     updates = []
-    if triton or kind is ApexAdamW:
-        updates.append((APEX if kind is ApexAdamW else KERNELS, replace(backend, graphs=False)))
+    if updater := APEX if kind is ApexAdamW else kernels:
+        updates.append((updater, replace(backend, graphs=False)))
     if backend.graphs:
         updates.append((GRAPHS, backend))
     for part, each in updates:
         with _blaming(part):
             _require(part, "the update", ops.update_error(each, kind), _SAME)
-    if triton and isinstance(loop.phase, WordPhase):
-        with _blaming(KERNELS):
+    if kernels and isinstance(loop.phase, WordPhase):
+        with _blaming(kernels):
             _require(
-                KERNELS, "the sampler", ops.sampler_error(backend), op_tolerance(backend.dtype)
+                kernels, "the sampler", ops.sampler_error(backend), op_tolerance(backend.dtype)
             )
     phase = loop.phase
     mines = isinstance(phase, SentencePhase) and phase.windows and phase.settings.search != "torch"

@@ -146,8 +146,10 @@ class Compute:
     precision: Literal["auto", "bf16", "fp32"] = setting(
         "auto", "the type of matrix products; auto takes bf16 where the device has it"
     )
-    kernels: Literal["auto", "triton", "reference"] = setting(
-        "auto", "the ops' implementation; auto takes Triton on a GPU, and else PyTorch", free=True
+    kernels: Literal["auto", "triton", "numba", "reference"] = setting(
+        "auto",
+        "the ops' implementation; auto takes Triton on a GPU, Numba on an x86 CPU, and else PyTorch",
+        free=True,
     )
     micro_batch_size: int | None = setting(
         None, "the most sequences in one pass on one device, to save memory", low=1, free=True

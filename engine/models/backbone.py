@@ -19,6 +19,7 @@ class Role(NamedTuple):
     depth: int | None  # 0 for embeddings and n for layer n, from 1. None stands above them all.
     decays: bool
     has_copy: bool  # Whether it is kept in bf16 too, for matrix products.
+    in_block: bool = False  # Whether it is a matrix of a `Block`, whose gradient is finished early.
 
     @classmethod
     def usual(cls, weight: Tensor, depth: int | None = None) -> Role:

@@ -1,29 +1,34 @@
-"""The one transformer block, for every padding-free family.
+"""The one transformer block, for every padding-free family, with its backward pass.
 
     x, residual = add_and_norm(residual, attention(x))
     x, residual = add_and_norm(residual, mlp(x))
 
 `x` is always the LayerNorm of the sum. In a post-norm model that is the next residual too. In a
 pre-norm model the sum itself goes on, and so the norm after one part is the one that its checkpoint
-stores before the next part. Either way, an addition and a norm are one fused op.
+stores before the next part. Either way, an addition and a norm are one kernel.
+
+Autograd sees nothing here. `forward` returns what `backward` needs, and `backward` goes through the
+same lines from the last to the first.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from sentiwsp_kernels import (
-    bias_gelu,
-    dropout_add_layer_norm,
-    geglu,
-    rotary_embedding,
-    varlen_attention,
-)
+from sentiwsp_kernels import attention, gelu, layer_norm
+from sentiwsp_kernels.dropout import drop
+from sentiwsp_kernels.geglu import backward as geglu_backward
+from sentiwsp_kernels.geglu import forward as geglu_forward
+from sentiwsp_kernels.products import linear, plus_linear
+from sentiwsp_kernels.rotary import rotate
+from sentiwsp_kernels.sums import partial_sums
 
-from .layers import Dense, dropout
+from .gradients import Gradients, Stacks
+from .layers import Dense, copy_of, gradient_of
 from .shape import Attention, DropoutRates, Shape
 
 SITES_A_BLOCK = 3  # The probabilities, the attention's output and the MLP each have a dropout mask.
@@ -37,12 +42,44 @@ class Context:
     angles: dict[float, Tensor]  # For each rotary base.
     keys: Tensor | None  # [tokens]
     rates: DropoutRates
+    rows: Tensor | None  # The tokens that the last layer is finished for, if not all.
+
+
+class Norm(NamedTuple):
+    """What an `add_and_norm` keeps."""
+
+    total: Tensor
+    stats: Tensor
+    keys: Tensor | None
+    site: int
+    p: float
+
+
+@dataclass
+class Saved:
+    """A block's activations, in the order of the forward pass."""
+
+    x: Tensor
+    qkv: Tensor
+    attended: Tensor
+    log_sums: Tensor
+    picked: Tensor  # The rows of `attended` that go on.
+    keys: Tensor | None  # Their dropout keys.
+    first_norm: Norm
+    middle: Tensor
+    up: Tensor
+    activated: Tensor
+    second_norm: Norm
+
+
+# The gradients of `x` and of the residual. In a post-norm model the first holds their sum.
+Upstream = tuple[Tensor, Tensor | None]
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape, attention: Attention, site: int) -> None:
+    def __init__(self, shape: Shape, attention: Attention, number: int, site: int) -> None:
         super().__init__()
-        self.shape, self.attention, self.site = shape, attention, site
+        self.shape, self.attention, self.number, self.site = shape, attention, number, site
         hidden, bias = shape.hidden, shape.bias
         self.qkv = Dense(hidden, 3 * hidden, bias)
         self.attention_output = Dense(hidden, hidden, bias)
@@ -51,59 +88,155 @@ class Block(nn.Module):
         self.down = Dense(shape.inner, hidden, bias)
         self.norm_after_mlp = nn.LayerNorm(hidden, shape.eps, bias=bias)
 
+    def matrices(self) -> list[Tensor]:
+        return [each.weight for each in (self.qkv, self.attention_output, self.up, self.down)]
+
     def forward(
-        self, x: Tensor, residual: Tensor, context: Context, rows: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """`x` and `residual` are [tokens, hidden]. Given `rows`, only those go on past attention."""
-        attended = self.attend(x, context)
-        if rows is not None:
-            attended, residual = attended.index_select(0, rows), residual.index_select(0, rows)
-            context = replace(context, keys=None if context.keys is None else context.keys[rows])
-        keys, rates = context.keys, context.rates
-        x, residual = self.add_and_norm(
-            residual,
-            self.attention_output.product(attended),
-            self.norm_after_attention,
-            x_bias=self.attention_output.bias,
-            dropout=rates.attention_output,
-            keys=keys,
-            site=self.site + 1,
-        )
-        activated = dropout(self.activate(x), rates.activation, keys, self.site + 2)
-        return self.add_and_norm(
-            residual,
-            self.down.product(activated),
-            self.norm_after_mlp,
-            x_bias=self.down.bias,
-            dropout=rates.mlp_output,
-            keys=keys,
-            site=self.site + 2,
+        self, x: Tensor, residual: Tensor, context: Context, stacks: Stacks
+    ) -> tuple[Tensor, Tensor, Saved]:
+        """`x` and `residual` are [tokens, hidden], and stay as they are."""
+        shape, keys, rates, dtype = self.shape, context.keys, context.rates, x.dtype
+        qkv = linear(x, copy_of(self.qkv.weight, dtype), copy_of(self.qkv.bias, dtype))
+        qkv = qkv.view(x.shape[0], 3, shape.heads, shape.hidden // shape.heads)
+        self._rotate(qkv, context, 1.0)
+        picked = attended = stacks.new("attended", self.number, x, shape.hidden)
+        log_sums = x.new_empty(x.shape[0], shape.heads, dtype=torch.float32)
+        attention.forward(*self._inputs(qkv, context), attended, log_sums, *self._options(context))
+        if (rows := self._rows(context)) is not None:
+            picked, residual = attended.index_select(0, rows), residual.index_select(0, rows)
+            keys = None if keys is None else keys.index_select(0, rows)
+
+        middle = stacks.new("middle", self.number, picked, shape.hidden)
+        mask = keys, self.site + 1, rates.attention_output
+        y = self._product("attention_output", picked, stacks)
+        residual, first_norm = self._add_and_norm(
+            residual, y, self.attention_output, self.norm_after_attention, middle, *mask
         )
 
-    def attend(self, x: Tensor, context: Context) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (3, self.shape.heads, -1))
+        up = self._product("up", middle, stacks)
+        activated = stacks.new("activated", self.number, middle, shape.inner)
+        if shape.gated:
+            geglu_forward(up, activated)
+        else:
+            gelu.forward(up, self.up.bias, activated)
+        if rates.activation:
+            drop(activated, keys, activated, self.site + 2, rates.activation)
+        out, mask = torch.empty_like(middle), (keys, self.site + 2, rates.mlp_output)
+        y = self._product("down", activated, stacks)
+        residual, second_norm = self._add_and_norm(
+            residual, y, self.down, self.norm_after_mlp, out, *mask
+        )
+        first_half = x, qkv, attended, log_sums, picked, keys, first_norm
+        return out, residual, Saved(*first_half, middle, up, activated, second_norm)
+
+    def backward(
+        self,
+        upstream: Upstream,
+        saved: Saved,
+        context: Context,
+        stacks: Stacks,
+        gradients: Gradients,
+    ) -> Upstream:
+        """Returns the gradients of its inputs. It uses `saved` up."""
+        shape, dtype, rate = self.shape, saved.x.dtype, context.rates.activation
+
+        def to_input(name: str, d_out: Tensor, x: Tensor, d_sum: Tensor | None = None) -> Upstream:
+            """Back through one product. `d_sum` is the gradient that went round it, if any."""
+            weight = getattr(self, name).weight
+            batched = len(stacks.layers) > 1 and name != "qkv"
+            gradients.of_matrix(weight, d_out, x, name if batched else None)
+            if d_sum is None or shape.prenorm:
+                return linear(d_out, copy_of(weight, dtype).T), d_sum
+            return plus_linear(d_sum, d_out, copy_of(weight, dtype).T), None
+
+        def to_sum(
+            kept: Norm, dense: Dense, norm: nn.LayerNorm, name: str
+        ) -> tuple[Tensor, Tensor]:
+            """Back through an `add_and_norm`, to the product's output and to the residual."""
+            d_out = kept.total
+            if shape.prenorm:  # Its sum is wider than its product, and the next block's input.
+                d_out = stacks.new(name, self.number, saved.middle, shape.hidden)
+            d_sum, vectors = torch.empty_like(kept.total), (dense.bias, norm.weight, norm.bias)
+            totals = map(gradient_of, vectors)
+            partial = gradients.partial("norm", 2 * shape.layers, partial_sums(saved.x), *totals)
+            inputs = *upstream, kept.total, kept.stats, norm.weight, kept.keys
+            layer_norm.backward(*inputs, d_out, d_sum, partial, kept.site, kept.p)
+            return d_out, d_sum
+
+        d_out, d_sum = to_sum(saved.second_norm, self.down, self.norm_after_mlp, "d_down")
+        d_activated, _ = to_input("down", d_out, saved.activated)
+        if rate:
+            drop(d_activated, saved.keys, d_activated, self.site + 2, rate)
+        d_up = saved.up
+        if shape.gated:
+            geglu_backward(saved.up, d_activated, d_up)
+        else:
+            programs = gelu.bias_sums(saved.x, shape.inner)
+            partial = gradients.partial("up", shape.layers, programs, gradient_of(self.up.bias))
+            gelu.backward(saved.up, self.up.bias, d_activated, d_up, partial)
+        del d_activated
+        upstream = to_input("up", d_up, saved.middle, d_sum)
+
+        d_out, d_sum = to_sum(
+            saved.first_norm, self.attention_output, self.norm_after_attention, "d_attention"
+        )
+        d_attended, _ = to_input("attention_output", d_out, saved.picked)
+        if (rows := self._rows(context)) is not None:
+            # Filler repeats a row, but with no gradient, so the order of these sums is of no account.
+            d_attended, d_sum = (
+                each.new_zeros(saved.x.shape).index_add_(0, rows, each)
+                for each in (d_attended, d_sum)
+            )
+        d_qkv, sums = torch.empty_like(saved.qkv), None
+        if shape.bias:
+            programs = attention.bias_sums(saved.qkv, context.offsets)
+            of_queries, _, of_values = gradient_of(self.qkv.bias).chunk(3)
+            sums = gradients.partial("qkv", shape.layers, programs, of_queries, of_values)
+        attention.backward(
+            *self._inputs(saved.qkv, context),
+            *(saved.attended, saved.log_sums, d_attended, d_qkv, sums),
+            *self._options(context),
+        )
+        self._rotate(d_qkv, context, -1.0)
+        return to_input("qkv", d_qkv.flatten(1), saved.x, d_sum)
+
+    def _product(self, name: str, x: Tensor, stacks: Stacks) -> Tensor:
+        """With no bias. It is stacked where its gradient will take its place."""
+        weight = copy_of(getattr(self, name).weight, x.dtype)
+        stacked = len(stacks.layers) > 1 and (name == "up" or not self.shape.prenorm)
+        return linear(
+            x, weight, out=stacks.new(name, self.number, x, weight.shape[0]) if stacked else None
+        )
+
+    def _rows(self, context: Context) -> Tensor | None:
+        return context.rows if self.number == self.shape.layers - 1 else None
+
+    def _rotate(self, qkv: Tensor, context: Context, sign: float) -> None:
         if self.attention.rotary_base is not None:
-            qkv = rotary_embedding(qkv, context.angles[self.attention.rotary_base])
-        attended = varlen_attention(
-            qkv,
-            context.offsets,
-            window=self.attention.window,
-            dropout=context.rates.attention,
-            keys=context.keys,
-            site=self.site,
-        )
-        return attended.flatten(1)
+            rotate(qkv, context.angles[self.attention.rotary_base], qkv, sign)
 
-    def activate(self, x: Tensor) -> Tensor:
-        if self.shape.gated:
-            return geglu(self.up(x))
-        return bias_gelu(self.up.product(x), self.up.bias)
+    def _inputs(self, qkv: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor | None]:
+        return qkv, context.offsets, context.keys if context.rates.attention else None
 
-    def add_and_norm(
-        self, residual: Tensor, x: Tensor, norm: nn.LayerNorm, **options: Any
-    ) -> tuple[Tensor, Tensor]:
-        prenorm = self.shape.prenorm
-        out = dropout_add_layer_norm(
-            x, residual, norm.weight, norm.bias, eps=norm.eps, prenorm=prenorm, **options
+    def _options(self, context: Context) -> tuple[int, float, int | None]:
+        return self.site, context.rates.attention, self.attention.window
+
+    def _add_and_norm(
+        self,
+        residual: Tensor,
+        y: Tensor,
+        dense: Dense,
+        norm: nn.LayerNorm,
+        out: Tensor,
+        keys: Tensor | None,
+        site: int,
+        p: float,
+    ) -> tuple[Tensor, Norm]:
+        """Writes the norm of `residual + dropout(y + bias)` to `out`, and returns the next residual."""
+        total = torch.empty_like(residual) if self.shape.prenorm else y
+        kept = Norm(
+            total, y.new_empty(2, y.shape[0], dtype=torch.float32), keys if p else None, site, p
         )
-        return out if prenorm else (out, out)
+        inputs = y, residual, dense.bias, norm.weight, norm.bias, kept.keys
+        layer_norm.forward(*inputs, out, total, kept.stats, site, p, norm.eps)
+        return total if self.shape.prenorm else out, kept

@@ -2,56 +2,79 @@
 
 Dropout follows the batch's `keys`, one random number a token, so a pass that is recomputed drops the
 same values. Each place that drops has a `site` number, which gives it a mask of its own.
+
+The backward pass is written by hand, here, in `embeddings.py` and in `block.py`.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from sentiwsp_kernels import dropout_add_layer_norm, rotary_angles
+from sentiwsp_kernels import form_for, rotary_angles
+from sentiwsp_kernels._backend import refuse_second_derivative, without_autocast
+from sentiwsp_kernels.dropout import drop
+from sentiwsp_kernels.products import linear
 
-from .backbone import Backbone
-from .block import SITES_A_BLOCK, Block, Context
-from .layers import Batch, Dense, Embedding, dropout
+from .backbone import Backbone, Role
+from .block import SITES_A_BLOCK, Block, Context, Saved, Upstream
+from .embeddings import Embeddings, Sum
+from .gradients import Gradients, Stacks
+from .layers import Batch, Dense, copy_of
 from .shape import Attention, DropoutRates, Shape
 
 SITES = 512  # Dropout sites that one model may use, from its first on.
+LAYERS_TOGETHER = 4  # On a GPU, in one product for their weights' gradients, which then fills it.
 
 
-class Embeddings(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        width, self.first_position = shape.embedding, shape.first_position
-        self.words = Embedding(shape.vocabulary, width, shape.pad)
-        self.positions = Embedding(shape.positions, width) if shape.position_table else None
-        self.types = Embedding(shape.types, width) if shape.types else None
-        self.norm = nn.LayerNorm(width, shape.eps, bias=shape.bias)
+@dataclass(eq=False)
+class _Pass:
+    """What a forward pass keeps for its backward pass."""
 
-    def forward(self, batch: Batch) -> Tensor:
-        if self.positions is None:
-            return self.norm(self.words(batch["ids"]))
-        rest, first_type = self.positions(batch["positions"] + self.first_position), None
-        if self.types is not None:
-            if "types" in batch and len(self.types.weight) > 1:
-                rest = rest + self.types(batch["types"])
-            else:
-                first_type = self.types.weight[0]
-        words, norm = self.words(batch["ids"]), self.norm
-        return dropout_add_layer_norm(
-            words, rest, norm.weight, norm.bias, x_bias=first_type, eps=norm.eps
-        )
+    batch: Batch
+    context: Context
+    summed: Sum
+    embedded: Tensor
+    # For each layer, its activations, or with recomputing only its `x` and its residual.
+    layers: list[Saved | tuple[Tensor, Tensor]] = field(default_factory=list)
 
-    def equals(self, other: Embeddings) -> bool:
-        ours, theirs = list(self.parameters()), list(other.parameters())
-        alike = len(ours) == len(theirs) and self.first_position == other.first_position
-        return alike and all(map(torch.equal, ours, theirs))
+
+class _Encode(torch.autograd.Function):
+    """The whole encoder is one node to autograd. `weight` is there so that autograd tracks it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weight: Tensor,
+        encoder: Encoder,
+        batch: Batch,
+        dtype: torch.dtype,
+        rows: Tensor | None,
+    ) -> Tensor:
+        states, ctx.kept = encoder.run(batch, dtype, rows, learning=True)
+        ctx.encoder = encoder
+        return states
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, ...]:
+        refuse_second_derivative("The encoder")
+        kept, ctx.kept = ctx.kept, None
+        if kept is None:
+            raise RuntimeError("The encoder's backward pass uses up its activations, and runs once")
+        with without_autocast(upstream.device):
+            ctx.encoder.backward(upstream.contiguous(), kept)
+        return (None,) * 5
 
 
 class Encoder(Backbone):
+    layers: Any  # A list of `Block`.
+
     def __init__(self, shape: Shape, site: int = 0) -> None:
         super().__init__()
         self.shape, self.site, self._recompute = shape, site, False
@@ -62,37 +85,95 @@ class Encoder(Backbone):
         )
         # The embeddings and a classifier's head have the sites before the first block's.
         self.layers = nn.ModuleList(
-            Block(shape, attention, site + SITES_A_BLOCK * number)
-            for number, attention in enumerate(shape.attention or [Attention()] * shape.layers, 1)
+            Block(shape, attention, number, site + SITES_A_BLOCK * (number + 1))
+            for number, attention in enumerate(shape.attention or [Attention()] * shape.layers)
         )
+        # It is called when a backward pass has finished the matrices of some layers, and is told
+        # whether that is the only pass under way.
+        self.on_finished: Callable[[range, bool], None] | None = None
+        self._under_way: WeakSet[_Pass] = WeakSet()
+        self.bf16_gradients = False  # Whether its blocks' matrices add theirs up in `.bf16_grad`.
 
-    def _context(self, batch: Batch) -> Context:
+    def _context(self, batch: Batch, rows: Tensor | None) -> Context:
         shape, keys = self.shape, batch.get("keys")
         bases = {each.rotary_base for each in shape.attention if each.rotary_base is not None}
         dim = shape.hidden // shape.heads
         angles = {base: rotary_angles(batch["positions"], dim, base) for base in sorted(bases)}
-        return Context(
-            batch["offsets"], angles, keys, DropoutRates() if keys is None else shape.dropout
-        )
+        rates = DropoutRates() if keys is None else shape.dropout
+        return Context(batch["offsets"], angles, keys, rates, rows)
+
+    def _spans(self, context: Context, learning: bool) -> list[range]:
+        """The runs of layers whose weights' gradients are taken together."""
+        batched = learning and not self._recompute and form_for(context.offsets.device) == "triton"
+        size, count = LAYERS_TOGETHER if batched else 1, self.shape.layers
+        alike = count - (context.rows is not None)  # A last layer with fewer rows stands apart.
+        spans = [range(first, min(first + size, alike)) for first in range(0, alike, size)]
+        return spans if alike == count else [*spans, range(alike, count)]
 
     def forward(self, batch: Batch, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
         """Given `rows`, the last layer is finished for those tokens alone."""
-        context = self._context(batch)
+        weight = self.embeddings.norm.weight
+        with without_autocast(weight.device):
+            if torch.is_grad_enabled() and weight.requires_grad:
+                return _Encode.apply(weight, self, batch, dtype, rows)
+            return self.run(batch, dtype, rows, learning=False)[0]
+
+    def run(
+        self, batch: Batch, dtype: torch.dtype, rows: Tensor | None, learning: bool
+    ) -> tuple[Tensor, _Pass]:
+        context = self._context(batch, rows)
         # A pre-norm residual grows to thousands, and bf16 would round away what each layer adds.
-        residual = self.embeddings(batch).to(torch.float32 if self.shape.prenorm else dtype)
-        residual = dropout(residual, context.rates.embedding, context.keys, self.site)
+        residual, summed = self.embeddings(batch, torch.float32 if self.shape.prenorm else dtype)
+        if context.rates.embedding:
+            drop(residual, context.keys, residual, self.site, context.rates.embedding)
+        kept = _Pass(batch, context, summed, residual)
         if self.project is not None:
-            residual = self.project(residual)
+            weight, bias = (copy_of(each, dtype) for each in self.project.parameters())
+            residual = linear(residual, weight, bias)
         x = residual.to(dtype)
-        for number, block in enumerate(self.layers, 1):
-            arguments = x, residual, context, rows if number == len(self.layers) else None
-            if self._recompute and torch.is_grad_enabled():
-                x, residual = checkpoint(
-                    block, *arguments, use_reentrant=False, preserve_rng_state=False
-                )
-            else:
-                x, residual = block(*arguments)
-        return x
+        for span in self._spans(context, learning):
+            stacks = Stacks(span)
+            for number in span:
+                inputs = x, residual
+                x, residual, saved = self.layers[number].forward(*inputs, context, stacks)
+                if learning:
+                    kept.layers.append(inputs if self._recompute else saved)
+                del saved
+        self._under_way.add(kept)
+        return x, kept
+
+    def backward(self, d_states: Tensor, kept: _Pass) -> None:
+        """Adds to every weight's gradient. Each layer's activations are freed on the way."""
+        context, gradients = kept.context, Gradients(self.bf16_gradients)
+        upstream: Upstream = d_states, None
+        self._under_way.discard(kept)
+        for span in reversed(self._spans(context, learning=True)):
+            stacks = Stacks(span)
+            for number in reversed(span):
+                block, saved = self.layers[number], kept.layers.pop()
+                if not isinstance(saved, Saved):
+                    saved = block.forward(*saved, context, stacks)[2]
+                upstream = block.backward(upstream, saved, context, stacks, gradients)
+            gradients.flush()
+            if self.on_finished:
+                self.on_finished(span, not self._under_way)
+        dx, d_residual = upstream
+        dx = dx if d_residual is None else d_residual.add_(dx)
+        if self.project is not None:
+            dx = self.project.backward(dx, kept.embedded, with_bias=True)
+        if context.rates.embedding:
+            drop(dx, context.keys, dx, self.site, context.rates.embedding)
+        self.embeddings.backward(dx, kept.summed, kept.batch, gradients)
+        gradients.reduce()
+
+    def roles(self) -> dict[Tensor, Role]:
+        roles = super().roles()
+        for block in self.layers:
+            roles |= {each: roles[each]._replace(in_block=True) for each in block.matrices()}
+        for dense in (self.project, *(block.qkv for block in self.layers)):
+            if dense is not None and dense.bias is not None:  # The product itself adds these.
+                roles[dense.bias] = roles[dense.bias]._replace(has_copy=True)
+        return roles
 
     def depth_of(self, name: str) -> int:
         layer = re.match(r"layers\.(\d+)\.", name)

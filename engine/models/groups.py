@@ -13,6 +13,7 @@ class Group(NamedTuple):
     decay: float
     lr_scale: float
     has_copy: bool  # Whether the weight is kept in bf16 too.
+    in_block: bool = False
 
 
 def parameter_groups(
@@ -30,7 +31,7 @@ def parameter_groups(
     top = max(role.depth or 0 for role in roles.values()) + 1
     groups = {}
     for name, weight in model.named_parameters():
-        depth, decays, has_copy = roles[weight]
+        depth, decays, *kept = roles[weight]
         below_top = 0 if depth is None else top - depth
-        groups[name] = Group(weight_decay if decays else 0.0, layer_decay**below_top, has_copy)
+        groups[name] = Group(weight_decay if decays else 0.0, layer_decay**below_top, *kept)
     return groups

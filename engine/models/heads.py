@@ -3,16 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sentiwsp_kernels import bias_gelu, mlm_loss_and_sample, rtd_loss
+from sentiwsp_kernels import bias_gelu, mlm, mlm_loss_and_sample, rtd_loss
 
+from ..data.ragged import IGNORED
 from .backbone import Backbone
-from .layers import Batch, Dense, as_dtype, dropout
+from .layers import Batch, Dense, as_dtype, copy_of, dropout, gradient_of
 
 Activation = Callable[[Tensor], Tensor]
+_FEW_LOGITS = 2**24
+
+
+class _KeepsLogits(torch.autograd.Function):
+    """`mlm_loss_and_sample`, whose products wait for the backward pass. The table's gradient then
+    goes from its product straight to the table, with no pass to scale it and none to add it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, words: Tensor, bias: Tensor, *draws: Tensor) -> Any:
+        losses, samples = bias.new_empty(len(x)), bias.new_empty(len(x), dtype=torch.int64)
+        options = None, IGNORED, any(ctx.needs_input_grad)
+        table, ctx.words = copy_of(words, x.dtype), words
+        d_logits = mlm.score_rows(x, table, bias, *draws, losses, samples, *options)
+        ctx.save_for_backward(d_logits, x, table)
+        ctx.mark_non_differentiable(samples)
+        ctx.set_materialize_grads(False)
+        return losses.sum(), samples
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        d_logits, x, table = ctx.saved_tensors
+        each, total = upstream.expand(len(x), 1), gradient_of(ctx.words)
+        dx, d_bias = mlm.backward_products(d_logits, x, table, each, total)
+        return dx, None, d_bias, None, None
 
 
 class VocabularyHead(nn.Module):
@@ -27,9 +53,12 @@ class VocabularyHead(nn.Module):
 
     def forward(
         self, states: Tensor, words: Tensor, labels: Tensor, uniform: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         """The summed cross-entropy over the table `words`, and a sample for each row."""
         x = self.transform(states).to(states.dtype)
+        # The logits are kept if they are few, or take no more memory than the table's gradient.
+        if len(x) * len(words) <= max(_FEW_LOGITS, 2 * words.numel()):
+            return _KeepsLogits.apply(x, words, self.bias, labels, uniform)
         words = as_dtype(words, x.dtype)
         return mlm_loss_and_sample(x, words, self.bias, labels, reduction="sum", uniform=uniform)
 

@@ -5,14 +5,28 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sentiwsp_kernels.dropout import keyed_dropout
 from sentiwsp_kernels.embedding import add_rows
+from sentiwsp_kernels.products import add_outer_sum, linear
+from sentiwsp_kernels.sums import accumulate, column_sums
 
 Batch = dict[str, Tensor]
-_CACHED_VALUES = 2**19  # A piece of this many, widened to fp32, stays in a CPU's cache.
+
+
+def copy_of(weight: Any, dtype: torch.dtype) -> Any:
+    """The weight in `dtype`, for code that autograd does not see. None stays None."""
+    if weight is None or weight.dtype == dtype:
+        return weight
+    return weight.bf16_copy if hasattr(weight, "bf16_copy") else weight.to(dtype)
+
+
+def gradient_of(weight: Any) -> Any:
+    """The fp32 tensor that the weight's gradient adds up in. None stays None."""
+    if weight is not None and weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return None if weight is None else weight.grad
 
 
 class _Bf16Copy(torch.autograd.Function):
@@ -25,13 +39,11 @@ class _Bf16Copy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> None:
-        size = _CACHED_VALUES if grad.is_cpu else grad.numel()  # A CPU widens before it adds.
-        totals = ctx.weight.grad.view(-1).split(size)
-        for total, piece in zip(totals, grad.reshape(-1).split(size), strict=True):
-            total.add_(piece)
+        accumulate(gradient_of(ctx.weight), grad.contiguous(), None, False)
 
 
 def as_dtype(weight: Any, dtype: torch.dtype) -> Tensor:
+    """As `copy_of`, under autograd."""
     if weight.dtype == dtype or not hasattr(weight, "bf16_copy"):
         return weight.to(dtype)
     return _Bf16Copy.apply(weight) if torch.is_grad_enabled() else weight.bf16_copy
@@ -51,9 +63,7 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        if ctx.table.grad is None:
-            ctx.table.grad = torch.zeros_like(ctx.table)
-        add_rows(ctx.table.grad, ctx.ids, grad, skip=ctx.pad)
+        add_rows(gradient_of(ctx.table), ctx.ids, grad, skip=ctx.pad)
         return None, None, None
 
 
@@ -67,6 +77,20 @@ class Embedding(nn.Module):
         return _Lookup.apply(self.weight, ids, self.pad)
 
 
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dense: Dense, with_bias: bool) -> Tensor:
+        ctx.dense, ctx.with_bias = dense, with_bias
+        ctx.save_for_backward(x)
+        bias = copy_of(dense.bias, x.dtype) if with_bias else None
+        return linear(x, copy_of(weight, x.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        dx = ctx.dense.backward(upstream.contiguous(), *ctx.saved_tensors, ctx.with_bias)
+        return dx, None, None, None
+
+
 class Dense(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
@@ -74,12 +98,24 @@ class Dense(nn.Module):
         self.bias: Any = nn.Parameter(torch.zeros(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, as_dtype(self.weight, x.dtype), bias)
+        return self._multiply(x, with_bias=True)
 
     def product(self, x: Tensor) -> Tensor:
         """Leaves out the bias, for a fused op to add."""
-        return F.linear(x, as_dtype(self.weight, x.dtype))
+        return self._multiply(x, with_bias=False)
+
+    def _multiply(self, x: Tensor, with_bias: bool) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        return _Linear.apply(rows, self.weight, self, with_bias).view(
+            *x.shape[:-1], len(self.weight)
+        )
+
+    def backward(self, upstream: Tensor, x: Tensor, with_bias: bool) -> Tensor:
+        """Adds to its weights' gradients, and returns that of `x`."""
+        add_outer_sum(gradient_of(self.weight), upstream, x)
+        if with_bias and self.bias is not None:
+            gradient_of(self.bias).add_(column_sums(upstream))
+        return linear(upstream, copy_of(self.weight, x.dtype).T)
 
 
 def initialise(module: nn.Module, seed: int) -> None:

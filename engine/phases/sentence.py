@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..config.settings import Say
 from ..data.corpus.corpus import Corpus
 from ..data.draws import dropout_keys
-from ..data.ragged import Arrays, Ragged
+from ..data.ragged import Ragged, padded
 from ..models.backbone import Backbone
 from ..models.layers import Batch
 from ..models.pretrained import Pretrained
@@ -32,8 +33,21 @@ _INBATCH_WARMUP, _HARD_WARMUP = 500 / 2000, 500 / 8000
 
 @dataclass
 class ContrastStep(Step):
-    places: Arrays  # `ids`, and `rows`: where this rank's sequences sit in the whole batch.
-    sizes: list[int]  # Real sequences in each pass.
+    ids: np.ndarray  # The sentence behind each positive and each negative.
+
+
+class _ThroughTheWholeBatch(torch.autograd.Function):
+    """Leaves a pass's vectors among the whole batch's, and later takes their gradients from there."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, places: Tensor, shared: Tensor) -> Tensor:
+        ctx.places, (embeddings, ctx.gradients) = places, shared
+        embeddings.index_copy_(0, places, vectors)
+        return vectors.new_zeros(1)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.gradients.index_select(0, ctx.places), None, None
 
 
 class SentencePhase(Phase):
@@ -57,6 +71,9 @@ class SentencePhase(Phase):
         say(
             f"in-batch steps: {warm_up:,}, hard-negative steps: {hard:,}, refreshed every {settings.refresh_every:,}"
         )
+        # The whole batch's embeddings and their gradients. Filler sequences share the last row.
+        rows = settings.training.batch_size * (2 + settings.negatives * bool(hard)) + 1
+        self._shared = torch.zeros(2, rows, self.model.width, device=backend.device)
         self.windows = None
         if hard:
             snapshot = source.family.backbone()
@@ -91,42 +108,49 @@ class SentencePhase(Phase):
     def batch(self, step: int) -> ContrastStep:
         (sequences, ids), backend = self.sequences(step), self.backend
         sequences.columns["keys"] = dropout_keys(self.settings.run.seed, step, sequences.tokens)
-        parts = backend.micro_batches(sequences.lengths)
-        passes = [backend.pack(sequences.take(rows), self.model) for rows in parts]
-        places = {"ids": ids, "rows": np.concatenate([ids[:0], *parts])}
-        return ContrastStep(passes, sequences.tokens, places, [len(rows) for rows in parts])
+        passes, spare = [], self._shared.shape[1] - 1
+        for rows in backend.micro_batches(sequences.lengths):
+            batch = backend.pack(sequences.take(rows), self.model)
+            passes.append(batch | {"places": padded(rows, len(batch["first"]), spare)})
+        return ContrastStep(passes, sequences.tokens, ids)
 
     def embed(self, batch: Batch) -> Tensor:
-        return self.model.pooled(batch, self.backend.dtype).float()
+        vectors = self.model.pooled(batch, self.backend.dtype).float()
+        return _ThroughTheWholeBatch.apply(vectors, batch["places"], self._shared)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """This rank's share of it. It leaves each embedding's gradient in `_shared`."""
+        count, (embeddings, gradients) = self._sequences(batch["ids"]), self._shared
+        with torch.enable_grad():
+            whole = embeddings[:count].clone().requires_grad_()
+            loss = contrastive_loss(whole, batch["ids"], self.settings)
+            (gradient,) = torch.autograd.grad(loss, whole)
+        gradients[:count] = gradient
+        return loss.detach()[None] / self.backend.ranks.size
+
+    def _sequences(self, ids: Tensor | np.ndarray) -> int:
+        return self.settings.training.batch_size + len(ids)
 
     def train(self, step: ContrastStep) -> Tensor:  # type: ignore[override]
         """The loss sees the whole batch, however many passes and ranks that is spread over.
 
         Its gradient for each embedding is cached, and every pass but the last runs again to use it.
         """
-        places, ranks = self.backend.put(step.places), self.backend.ranks
-        rows = places["rows"].split(step.sizes)
-        shape = self.settings.training.batch_size + len(places["ids"]), self.model.width
-        embeddings = torch.zeros(shape, device=self.backend.device)
-        for number, arrays in enumerate(step.passes):
-            if number < len(step.passes) - 1:
-                with nvtx_range("forward"):
-                    states = self.graphs.run(self.embed, arrays)
-            else:
-                states, backward = self.graphs.forward(self.embed, arrays)
-            embeddings[rows[number]] = states[: step.sizes[number]]
+        earlier, last = step.passes[:-1], step.passes[-1:]
+        if self.backend.ranks.size > 1:  # Each rank fills its own rows, so their sum is the whole.
+            self._shared[0].zero_()
         with nvtx_range("forward"):
-            loss = contrastive_loss(
-                ranks.sum(embeddings).requires_grad_(), places["ids"], self.settings
-            )
-            (cached,) = torch.autograd.grad(loss, embeddings)
-        for number in reversed(range(len(step.passes))):
-            if number < len(step.passes) - 1:
-                states, backward = self.graphs.forward(self.embed, step.passes[number])
-            upstream = torch.zeros_like(states)
-            upstream[: step.sizes[number]] = cached[rows[number]]
-            backward(upstream)
-        return loss.detach()[None] / ranks.size
+            for arrays in earlier:
+                self.graphs.run(self.embed, arrays)
+        backward = self.graphs.forward(self.embed, last[0])[1] if last else None
+        with nvtx_range("forward"):
+            self.backend.ranks.sum(self._shared[0, : self._sequences(step.ids)])
+            loss = self.graphs.run(self.loss, {"ids": step.ids})
+        if backward:
+            backward(self._loss_only)
+        for arrays in earlier:
+            self.graphs.forward(self.embed, arrays)[1](self._loss_only)
+        return loss
 
     def state(self) -> dict[str, Tensor]:
         return self.windows.state() if self.windows else {}

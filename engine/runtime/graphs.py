@@ -4,8 +4,8 @@ The first batch of a shape runs eagerly, which is real work and also the warm-up
 kernels. Capture follows and executes nothing, so it changes no weight and no gradient. Ranks meet
 shapes at different steps, so a function given here must run no collective.
 
-Graphs share one memory pool. That is safe because each result is copied out at once, and because
-nothing else is replayed between a forward pass and its backward pass.
+The graphs of `forward` share one memory pool, and those of `run` another. That is safe because each
+result is copied out at once, and no other `forward` comes between a pass and its backward pass.
 """
 
 from __future__ import annotations
@@ -63,15 +63,15 @@ class Graphs:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._captured: dict[Hashable, _Captured] = {}
-        self._pool = torch.cuda.graph_pool_handle() if backend.graphs else None
+        self._pools = [torch.cuda.graph_pool_handle() for _ in range(2 if backend.graphs else 0)]
 
     def __len__(self) -> int:
         return len(self._captured)
 
-    def _capture(self, work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        graph = torch.cuda.CUDAGraph()
+    def _capture(self, work: Callable[[], Any], learning: bool) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph, pool = torch.cuda.CUDAGraph(), self._pools[learning]
         # NCCL's watchdog thread polls events, which a global capture would take for an error.
-        capturing = torch.cuda.graph(graph, self._pool, torch.cuda.current_stream(), "thread_local")
+        capturing = torch.cuda.graph(graph, pool, torch.cuda.current_stream(), "thread_local")
         with _collector_paused(), capturing:
             result = work()
         Graphs.captures += 1
@@ -97,7 +97,7 @@ class Graphs:
         inputs = self._backend.put(arrays)
         result = function(inputs)
         if self._backend.graphs:
-            graph, output = self._capture(lambda: function(inputs))
+            graph, output = self._capture(lambda: function(inputs), learning=False)
             self._captured[key] = _Captured(inputs, output, graph)
         return result
 
@@ -118,8 +118,8 @@ class Graphs:
                 result.backward(upstream)
             if self._backend.graphs:
                 slot = torch.empty_like(result)
-                first, output = self._capture(lambda: function(inputs))
-                second, _ = self._capture(lambda: output.backward(slot))
+                first, output = self._capture(lambda: function(inputs), learning=True)
+                second, _ = self._capture(lambda: output.backward(slot), learning=True)
                 self._captured[key] = _Captured(inputs, output.detach(), first, slot, second)
 
         return result.detach(), backward

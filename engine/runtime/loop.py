@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
+from ..models.encoder import Encoder
 from . import checkpoints
 from .nvtx import nvtx_range
 from .optimizer import ApexAdamW, FlatAdamW
-from .phase import Phase
+from .phase import Phase, Step
 from .profiling import Profile
 from .tracking import Metrics, Tracker
 
@@ -56,7 +57,8 @@ class Loop:
     def __init__(self, phase: Phase) -> None:
         self.phase, self._ranks = phase, phase.backend.ranks
         kind = ApexAdamW if phase.settings.training.optimizer == "apex" else FlatAdamW
-        self.optimizer = kind(phase.copies, phase.backend, phase.source.family.adam_eps)
+        encoders = [part for part in phase.model.modules() if isinstance(part, Encoder)]
+        self.optimizer = kind(phase.copies, phase.backend, phase.source.family.adam_eps, encoders)
         self._folder = Path(phase.settings.run.output, "checkpoints")
         self._unread: list[Tensor] = []
         self._window: dict[str, float] = {}  # Sums since the last log line.
@@ -67,6 +69,13 @@ class Loop:
         for name, amount in amounts.items():
             self._window[name] = self._window.get(name, 0) + amount
 
+    def update(self, batch: Step, step: int) -> tuple[Tensor, Tensor]:
+        """Trains on `batch`. Returns the phase's sums and the gradient's norm."""
+        with self.optimizer.collecting(len(batch.passes)):
+            sums = self.phase.train(batch)
+        with nvtx_range("optimizer"):
+            return sums, self.optimizer.step(self.phase.lr(step), step + 1)
+
     def step(self, step: int) -> Metrics:
         """One update. Returns what the phase wants logged with it."""
         phase = self.phase
@@ -75,9 +84,7 @@ class Loop:
             began = time.perf_counter()
             batch = phase.batch(step)
             self._add(steps=1, tokens=batch.tokens, data=time.perf_counter() - began)
-        sums = phase.train(batch)
-        with nvtx_range("optimizer"):
-            norm = self.optimizer.step(phase.lr(step), step + 1)
+        sums, norm = self.update(batch, step)
         self._unread.append(torch.cat([sums, norm[None] / self._ranks.size]))
         return extra | phase.after(step)
 
@@ -109,19 +116,19 @@ class Loop:
             "data_wait": window["data"] / window["seconds"],
         }
 
-    def _state(self) -> dict[str, Tensor]:
-        return self.optimizer.state() | self.phase.state()
-
     def _save(self, done: int) -> None:
         self._read(done)  # Raises if any update so far was not finite.
         facts = {"window": self._window, "totals": self._totals}
-        self._ranks.on_writer(lambda: checkpoints.save(self._folder, done, self._state(), facts))
+        with self.optimizer.state() as state:
+            tensors = state | self.phase.state()
+            self._ranks.on_writer(lambda: checkpoints.save(self._folder, done, tensors, facts))
 
     def _resume(self) -> int:
         path = self._ranks.on_writer(lambda: checkpoints.newest(self._folder, self.phase.say))
         if path is None:
             return 0
-        facts = checkpoints.load(path, self._state())
+        with self.optimizer.state() as state:
+            facts = checkpoints.load(path, state | self.phase.state())
         self.phase.copies.refresh()
         self._window, self._totals = facts["window"], facts["totals"]
         self.phase.say(f"resuming from step {facts['step']} ({path})")

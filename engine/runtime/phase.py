@@ -85,7 +85,7 @@ class Phase(ABC):
 
     @cached_property
     def copies(self) -> Bf16Copies:
-        return Bf16Copies(self.model, self.groups(), self.backend.dtype)
+        return Bf16Copies(self.model, self.groups(), self.backend.dtype, self.backend.ranks.size)
 
     def lr(self, step: int) -> float:
         training = self.settings.training

@@ -1,4 +1,4 @@
-"""Fused ops for training encoders: Triton on a GPU, tuned PyTorch everywhere else."""
+"""Fused ops for training encoders: Triton on a GPU, Numba on a CPU, and else PyTorch."""
 
 from ._backend import form_for
 from .attention import varlen_attention

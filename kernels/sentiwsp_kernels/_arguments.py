@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -37,6 +38,27 @@ def check_rows(name: str, value: Tensor) -> int:
     if value.dim() == 0 or not 0 < value.shape[-1] <= MAX_WIDTH:
         raise ValueError(f"{name} has shape {list(value.shape)}; expected [..., 1 to {MAX_WIDTH}]")
     return value.shape[-1]
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """`x` with one leading axis. A view of a tensor that has that already would only slow autograd."""
+    return x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+
+
+def sequence_lengths(offsets: Tensor, tokens: int) -> list[int]:
+    """Reads `offsets` on the host, and checks them."""
+    bounds = offsets.tolist()
+    lengths = list(map(operator.sub, bounds[1:], bounds))
+    if bounds[0] != 0 or bounds[-1] > tokens or min(lengths, default=0) < 0:
+        raise ValueError(f"offsets must rise from 0 to at most {tokens}")
+    return lengths
+
+
+def check_labels(labels: Tensor, vocabulary: int, ignore_index: int) -> None:
+    """Reads `labels` on the host."""
+    unknown = ((labels < 0) | (labels >= vocabulary)) & (labels != ignore_index)
+    if unknown.any():
+        raise ValueError(f"labels holds {labels[unknown][0]}; expected 0 to {vocabulary - 1}")
 
 
 def check_choice(name: str, value: str, choices: Sequence[str]) -> None:

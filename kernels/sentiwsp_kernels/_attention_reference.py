@@ -1,40 +1,32 @@
 """Variable-length attention in PyTorch: sequences of like length are padded and batched together.
 
 A group of long sequences is worked through a tile of queries at a time. With a window, a tile meets
-only the keys that it can reach.
+only the keys that it can reach. The backward pass computes the probabilities again.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
+from ._arguments import sequence_lengths
 from ._backend import cdiv, power_of_two
 from .dropout import column_keys, keep_mask
+from .sums import column_sums
 
 _GROUP_COST = 20_000  # What one more group's calls cost, in scores.
 _ROW_COST = 32  # What moving one padded row costs, in scores.
 _MAX_SCORES = 2**21  # In one group, so that its passes stay in cache.
 _SHORT = 96  # Up to here fp32 products are as fast as bf16 ones, and need no set-up per shape.
 
-_SHARED_ROW = 64  # Tokens.
-_LONG = 1024  # Past this many keys a query, the backward pass computes the probabilities again.
+_LONG = 1024  # Longer sequences are worked through in tiles.
 _TILE = 128  # Queries.
 _MASKED = -1e30  # Not -inf, since a padding row may have nothing but padding in its window.
 
-# For each group: its q, k and v, and then each tile's probabilities before and after dropout.
-Kept = list[Tensor]
-Rows = tuple[
-    Tensor, Tensor, Tensor
-]  # For each cell: its token, whether it is real, and what it sees.
 Tile = tuple[slice, slice]  # Queries, and the keys that they attend to.
 
 
@@ -45,7 +37,7 @@ class _Group:
     dtype: torch.dtype  # Of its products.
     tokens: Tensor  # [sequences, 1, length, 1], the token at each place
     real: Tensor  # [sequences * heads, length, 1], 1 or 0
-    padding: Tensor  # [sequences * heads, 1 or length, length], 0 or _MASKED
+    padding: Tensor  # [sequences * heads, 1, length], 0 or _MASKED
 
 
 @dataclass
@@ -79,63 +71,25 @@ def _group_sizes(lengths: list[int], heads: int) -> list[tuple[int, int]]:
     return sizes
 
 
-def _padded_rows(starts: Tensor, lengths: Tensor, heads: int) -> Iterator[Rows]:
-    """A row for each sequence, in groups of like length. `lengths` rises."""
-    done = 0
-    for count, length in _group_sizes(lengths.tolist(), heads):
-        place = torch.arange(length, device=starts.device)
-        real = place < lengths[done : done + count, None]
-        # Padding repeats the first token.
-        yield starts[done : done + count, None] + place * real, real, real[:, None]
-        done += count
-
-
-def _shared_rows(starts: Tensor, lengths: Tensor, heads: int) -> Iterator[Rows]:
-    """Several short sequences in each row: the longest that is left, and then those that fit best."""
-    left, tokens, owners = list(zip(lengths.tolist(), starts.tolist(), strict=True)), [], []
-    while left:
-        row: list[int] = []
-        owner: list[int] = []
-        while fitting := bisect_right(left, _SHARED_ROW - len(row), key=itemgetter(0)):
-            length, start = left.pop(fitting - 1)
-            row += range(start, start + length)
-            owner += [start] * length
-        tokens.append(row + row[:1] * (_SHARED_ROW - len(row)))
-        owners.append(owner + [-1] * (_SHARED_ROW - len(row)))
-    most = max(_MAX_SCORES // (heads * _SHARED_ROW**2), 1)
-    for first in range(0, len(tokens), most):
-        token, of = (starts.new_tensor(each[first : first + most]) for each in (tokens, owners))
-        yield token, of >= 0, of[:, :, None] == of[:, None]
-
-
 @lru_cache(maxsize=2)  # Every layer of an encoder asks for the same one.
 def _layout(
-    offsets: tuple[int, ...],
-    tokens: int,
-    heads: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    share_rows: bool,
+    sizes: tuple[int, ...], tokens: int, heads: int, device: torch.device, dtype: torch.dtype
 ) -> _Layout:
-    bounds = torch.tensor(offsets, device=device)
-    lengths, order = bounds.diff().sort(stable=True)
-    if offsets[0] != 0 or offsets[-1] > tokens or (lengths < 0).any():
-        raise ValueError(f"offsets must rise from 0 to at most {tokens}")
-    starts, lengths = bounds[order][lengths > 0], lengths[lengths > 0]
-    shared = int((lengths <= _SHARED_ROW).sum()) if share_rows else 0
+    unsorted = torch.tensor(sizes, dtype=torch.int64, device=device)
+    lengths, order = unsorted.sort(stable=True)
+    starts, lengths = (unsorted.cumsum(0) - unsorted)[order][lengths > 0], lengths[lengths > 0]
     head = torch.arange(heads, device=device)[:, None]
-    groups, sources, reals, size = [], [bounds[:0]], [bounds[:0].bool()], 0
-    for token, real, seen in chain(
-        _shared_rows(starts[:shared], lengths[:shared], heads),
-        _padded_rows(starts[shared:], lengths[shared:], heads),
-    ):
-        length = token.shape[1]
-        fast_in_bf16 = dtype == torch.bfloat16 and (length > _SHORT or share_rows)
-        products = torch.bfloat16 if fast_in_bf16 else torch.float32
-        real, seen = (each.repeat_interleave(heads, 0) for each in (real, seen))
+    groups, sources, reals, size, done = [], [starts[:0]], [starts[:0].bool()], 0, 0
+    for count, length in _group_sizes(lengths.tolist(), heads):
+        members, done = slice(done, done + count), done + count
+        place = torch.arange(length, device=device)
+        real = place < lengths[members, None]
+        token = starts[members, None] + place * real  # Padding repeats the first token.
+        products = dtype if dtype == torch.bfloat16 and length > _SHORT else torch.float32
+        real = real.repeat_interleave(heads, 0)
         sources.append((token[:, None] * heads + head).flatten())
         reals.append(real.flatten())
-        rows, padding = slice(size, size + real.numel()), (~seen).to(products) * _MASKED
+        rows, padding = slice(size, size + real.numel()), (~real[:, None]).to(products) * _MASKED
         groups.append(
             _Group(
                 rows,
@@ -156,14 +110,9 @@ def _layout(
     return _Layout(groups, size, from_qkv.flatten(), from_out, to_qkv.flatten(), to_out)
 
 
-def _layout_for(like: Tensor, offsets: Tensor, keys: Tensor | None, learning: bool) -> _Layout:
-    """Short sequences share rows where that is faster: in bf16 training with no dropout to apply.
-
-    Rows of one width take few calls and few set-ups, but they have twice the scores to mask.
-    """
-    share_rows = learning and keys is None and like.dtype == torch.bfloat16
-    tokens, heads = len(like), like.shape[-2]
-    return _layout(tuple(offsets.tolist()), tokens, heads, like.device, like.dtype, share_rows)
+def _layout_for(qkv: Tensor, offsets: Tensor) -> _Layout:
+    tokens, _, heads, _ = qkv.shape
+    return _layout(tuple(sequence_lengths(offsets, tokens)), tokens, heads, qkv.device, qkv.dtype)
 
 
 def _tiles(length: int, window: int | None) -> list[Tile]:
@@ -173,11 +122,6 @@ def _tiles(length: int, window: int | None) -> list[Tile]:
         (slice(n, min(n + step, length)), slice(max(n - reach, 0), min(n + step + reach, length)))
         for n in range(0, length, step)
     ]
-
-
-def _is_kept(tile: Tile) -> bool:
-    _, columns = tile
-    return bool(columns.stop - columns.start <= _LONG)
 
 
 @lru_cache(maxsize=64)
@@ -222,58 +166,60 @@ def _product(a: Tensor, b: Tensor, scale: float) -> Tensor:
     return torch.baddbmm(a.new_empty(()), a, b, beta=0, alpha=scale)
 
 
+def _padded(qkv: Tensor, layout: _Layout) -> list[Tensor]:
+    """Each group's q, k and v, as [3, sequences * heads, length, dim]."""
+    dim = qkv.shape[3]
+    rows = qkv.view(-1, dim).index_select(0, layout.from_qkv).view(3, layout.size, dim)
+    return [rows[:, g.rows].unflatten(1, (-1, g.length)).to(g.dtype) for g in layout.groups]
+
+
 def forward(
     qkv: Tensor,
     offsets: Tensor,
     keys: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
     site: int,
     p: float,
     window: int | None,
-    keep: bool,
-) -> tuple[Tensor, Kept]:
-    tokens, _, heads, dim = qkv.shape
-    layout = _layout_for(qkv, offsets, keys, keep)
-    softmax = _Softmax(heads, keys, site, p, window)
-    padded = qkv.reshape(-1, dim).index_select(0, layout.from_qkv).view(3, layout.size, dim)
-    out, kept = qkv.new_empty(layout.size + 1, dim), []
-    out[-1] = 0
-    for group in layout.groups:
-        parts = padded[:, group.rows].unflatten(1, (-1, group.length))
-        q, k, v = parts.to(group.dtype)
-        kept += [parts] if keep else []
+) -> None:
+    _, _, heads, dim = qkv.shape
+    layout, softmax = _layout_for(qkv, offsets), _Softmax(heads, keys, site, p, window)
+    padded = qkv.new_empty(layout.size + 1, dim)
+    padded[-1] = 0
+    for group, (q, k, v) in zip(layout.groups, _padded(qkv, layout), strict=True):
         for rows, columns in _tiles(group.length, window):
-            _, dropped = both = softmax(group, (rows, columns), q, k)
-            out[group.rows].view_as(q)[:, rows] = _product(dropped, v[:, columns], 1 / (1 - p))
-            kept += both if keep and _is_kept((rows, columns)) else []
-    return out.index_select(0, layout.to_out).view(tokens, heads, dim), kept
+            _, dropped = softmax(group, (rows, columns), q, k)
+            padded[group.rows].view_as(q)[:, rows] = _product(dropped, v[:, columns], 1 / (1 - p))
+    torch.index_select(padded, 0, layout.to_out, out=out.view(-1, dim))
 
 
 def backward(
-    upstream: Tensor,
+    qkv: Tensor,
     offsets: Tensor,
     keys: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    upstream: Tensor,
+    d_qkv: Tensor,
+    partial: Tensor | None,
     site: int,
     p: float,
     window: int | None,
-    kept: Kept,
-) -> Tensor:
-    tokens, heads, dim = upstream.shape
-    layout = _layout_for(upstream, offsets, keys, True)
-    softmax, stored = _Softmax(heads, keys, site, p, window), iter(kept)
-    padded = upstream.reshape(-1, dim).index_select(0, layout.from_out)
+) -> None:
+    _, _, heads, dim = qkv.shape
+    layout, softmax = _layout_for(qkv, offsets), _Softmax(heads, keys, site, p, window)
+    padded = upstream.view(-1, dim).index_select(0, layout.from_out)
     grads = upstream.new_empty(3, layout.size + 1, dim)
     grads[:, -1] = 0
     gain = 1 / (1 - p)
-    for group in layout.groups:
-        q, k, v = next(stored).to(group.dtype)
+    for group, (q, k, v) in zip(layout.groups, _padded(qkv, layout), strict=True):
         g = padded[group.rows].view_as(q).to(q.dtype).mul_(group.real)
         tiles, target = _tiles(group.length, window), grads[:, group.rows].unflatten(1, q.shape[:2])
         # Where several tiles share a key, its gradients are added up in fp32.
         sums = q.new_zeros(2, *q.shape, dtype=torch.float32) if len(tiles) > 1 else None
-        for tile in tiles:
-            rows, columns = tile
-            both = [next(stored), next(stored)] if _is_kept(tile) else softmax(group, tile, q, k)
-            probabilities, dropped = both
+        for rows, columns in tiles:
+            probabilities, dropped = softmax(group, (rows, columns), q, k)
             ds = torch.bmm(g[:, rows], v[:, columns].mT).mul_(dropped)
             ds.addcmul_(probabilities, ds.sum(2, keepdim=True), value=-1)
             target[0, :, rows] = _product(ds, k[:, columns], gain * dim**-0.5)
@@ -286,4 +232,6 @@ def backward(
                 sums[1, :, columns].add_(dv)
         if sums is not None:
             target[1:] = sums
-    return grads.view(-1, dim).index_select(0, layout.to_qkv).view(tokens, 3, heads, dim)
+    torch.index_select(grads.view(-1, dim), 0, layout.to_qkv, out=d_qkv.view(-1, dim))
+    if partial is not None:
+        partial[0] = column_sums(d_qkv[:, ::2].flatten(1))

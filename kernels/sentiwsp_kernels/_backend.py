@@ -1,10 +1,13 @@
-"""Chooses between an op's two implementations, registers it with PyTorch and launches its kernels."""
+"""Chooses among an op's implementations, registers it with PyTorch and launches its kernels."""
 
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,7 +15,15 @@ import torch
 from torch import Tensor
 
 HAS_TRITON = find_spec("triton") is not None
+# The CPU kernels use the OpenMP runtime of PyTorch's Linux builds, and are tuned for x86's vectors.
+HAS_NUMBA = (
+    find_spec("numba") is not None
+    and sys.platform == "linux"
+    and torch.backends.openmp.is_available()
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+)
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+STAND_IN = 90  # The GPU that Triton's interpreter and the meta device stand for.
 
 if HAS_TRITON:
     import triton.language as tl
@@ -28,33 +39,53 @@ _LIBRARY = torch.library.Library("sentiwsp", "DEF")
 
 
 def form_for(device: torch.device) -> str:
-    """The implementation that ops take on `device`: "triton" or "reference"."""
-    choice = os.environ.get("SENTIWSP_KERNELS") or "auto"
+    """The implementation that ops take on `device`: "triton", "numba" or "reference"."""
+    choice, kind = os.environ.get("SENTIWSP_KERNELS") or "auto", device.type
     if choice == "auto":
-        return "triton" if HAS_TRITON and device.type == "cuda" else "reference"
-    if choice not in ("triton", "reference"):
-        raise ValueError(f"SENTIWSP_KERNELS is {choice!r}. Set it to auto, triton or reference.")
+        if kind == "cpu":
+            return "numba" if HAS_NUMBA else "reference"
+        return "triton" if HAS_TRITON and kind == "cuda" else "reference"
+    if choice not in ("triton", "numba", "reference"):
+        raise ValueError(
+            f"SENTIWSP_KERNELS is {choice!r}. Set it to auto, triton, numba or reference."
+        )
     if choice == "triton" and not HAS_TRITON:
         raise ValueError("The Triton kernels were asked for, but triton is not installed.")
-    if choice == "triton" and device.type != "cuda" and not INTERPRETED:
+    if choice == "triton" and kind != "cuda" and not INTERPRETED:
         raise ValueError("The Triton kernels need a CUDA device, or TRITON_INTERPRET=1.")
+    if choice == "numba" and not (HAS_NUMBA and kind == "cpu"):
+        raise ValueError("The Numba kernels need numba, and an x86 CPU with AVX2 under Linux.")
     return choice
 
 
-def define(
-    schema: str,
-    *,
-    triton: Callable[..., Any],
-    reference: Callable[..., Any],
-    fake: Callable[..., Any],
-) -> Any:
-    """Registers `torch.ops.sentiwsp.<name>`. Both implementations get contiguous tensors and no autocast."""
+class Kernel:
+    """One computation in each implementation. The device of its first argument chooses among them.
+
+    It takes contiguous tensors, checks nothing, and is
+    unknown to autograd. The ops are built on these, and so is the trainer's encoder.
+    """
+
+    def __init__(self, *, triton: Callable[..., Any], numba: str | None, reference: Any) -> None:
+        """`numba` names a function in the package `cpu`, which is imported when it is first used."""
+        self.triton, self._in_cpu, self.reference = triton, numba, reference
+
+    @cached_property
+    def numba(self) -> Callable[..., Any]:
+        if self._in_cpu is None:
+            return self.reference
+        module, name = self._in_cpu.split(".")
+        return getattr(import_module(f"{__package__}.cpu.{module}"), name)
+
+    def __call__(self, *args: Any) -> Any:
+        return getattr(self, form_for(args[0].device))(*args)
+
+
+def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers `torch.ops.sentiwsp.<name>`. The implementation gets contiguous tensors and no autocast."""
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def run(*args: Any) -> Any:
-        device = args[0].device
-        implementation = triton if form_for(device) == "triton" else reference
-        with without_autocast(device):
+        with without_autocast(args[0].device):
             return implementation(*[a.contiguous() if isinstance(a, Tensor) else a for a in args])
 
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
@@ -132,6 +163,15 @@ def row_tile(width: int, elements: int) -> dict[str, int]:
     return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(max(rows * columns // 512, 4), 16)}
 
 
-def reducing_programs(tiles: int) -> int:
-    """Programs for a kernel that leaves one partial sum each: enough to fill an H100 twice."""
-    return min(tiles, 264)
+def architecture(device: torch.device) -> int:
+    """A GPU's compute capability, such as 80 for an A100."""
+    if device.type != "cuda":
+        return STAND_IN
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return {80: 108, 90: 132}[STAND_IN]
+    return torch.cuda.get_device_properties(device).multi_processor_count

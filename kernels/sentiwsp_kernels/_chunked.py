@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ._backend import differentiable
+from .sums import accumulate
 
 _GPU_SCORES = (
     2**27
@@ -35,17 +36,19 @@ def grad_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """`total + a @ b`, kept in fp32 from the second chunk on."""
-    if total is None:
-        return a @ b
-    return total.addmm_(a, b) if a.dtype == torch.float32 else total.float().add_(a @ b)
+def total_over_chunks(like: Tensor, rows: int, step: int) -> Tensor:
+    """Memory for a gradient to which each chunk of `step` rows adds. The first must overwrite it."""
+    dtype = grad_dtype(like.dtype) if rows <= step else torch.float32
+    return (torch.empty_like if rows else torch.zeros_like)(like, dtype=dtype)
 
 
 def scaled(values: Tensor, scale: Tensor) -> Tensor:
     """`values` times the fp32 scalar `scale`, multiplied in fp32 and rounded once."""
-    if values.is_cpu or values.dtype == torch.float32:
+    if values.dtype == torch.float32:
         return values * scale
+    if values.is_cpu and not torch.compiler.is_compiling() and type(values) is Tensor:
+        accumulate(out := torch.empty_like(values), values, scale, True)
+        return out
     # CUDA would first round a tensor with no axes to the 16 bits of `values`.
     return torch.mul(values, scale.reshape(1), out=torch.empty_like(values))
 

@@ -1,6 +1,6 @@
-"""InfoNCE's registered op: each query's cross-entropy over a pool of candidates.
+"""InfoNCE at any size: each query's cross-entropy over a pool of candidates, a chunk at a time.
 
-    score[i, j] = scale * unit(queries[i]) . unit(candidates[j])     [B, D], [N, D]
+    score[i, j] = unit(queries[i]) . unit(candidates[j]) / temperature     [B, D], [N, D]
     loss[i] = logsumexp_j(score[i, j]) - score[i, first + i]
 
 `first` is where these queries' positives start in the pool. Any other candidate with the id of a
@@ -9,16 +9,16 @@ query's positive is left out of its sum. A zero vector has cosine 0 and no gradi
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _chunked
-from ._backend import cdiv, define, jit, launch, power_of_two, row_tile, tl
+from ._backend import Kernel, cdiv, define, form_for, jit, launch, power_of_two, row_tile, tl
+from ._info_nce_tiles import inverse_length, score_tiles
+from .products import add_outer_sum, linear
 
 _BLOCK = 2048  # The most values of one row that the loss kernel holds at once.
 
@@ -37,8 +37,7 @@ def _unit_kernel(
     at = rows[:, None] * width + tl.arange(0, COLUMNS)[None, :]
     tile = (rows < count)[:, None] & (tl.arange(0, COLUMNS) < width)[None, :]
     v = tl.load(x + at, tile, 0.0).to(tl.float32)
-    norm = tl.sqrt(tl.sum(v * v, 1))
-    factor = tl.where(norm < 1e-12, 0.0, 1 / tl.maximum(norm, 1e-12))
+    factor = inverse_length(tl.sum(v * v, 1))
     tl.store(unit + at, v * factor[:, None], tile)
     tl.store(inverse + rows, factor, rows < count)
 
@@ -48,7 +47,7 @@ def _unit_backward_kernel(
     grad: tl.tensor,
     unit: tl.tensor,
     inverse: tl.tensor,
-    scale: tl.tensor,
+    temperature: tl.tensor,
     out: tl.tensor,
     along: tl.tensor,
     count: tl.tensor,
@@ -64,66 +63,8 @@ def _unit_backward_kernel(
     radial = tl.sum(g * u, 1)
     if inverse is not None:
         g = (g - u * radial[:, None]) * tl.load(inverse + rows, rows < count, 0.0)[:, None]
-    tl.store(out + at, g * tl.load(scale), tile)
+    tl.store(out + at, g / tl.load(temperature), tile)
     tl.store(along + rows, radial, rows < count)
-
-
-@jit
-def _score_kernel(
-    queries: tl.tensor,
-    candidates: tl.tensor,
-    query_inverse: tl.tensor,
-    candidate_inverse: tl.tensor,
-    scale: tl.tensor,
-    ids: tl.tensor,
-    scores: tl.tensor,
-    partial: tl.tensor,
-    positive: tl.tensor,
-    count: tl.tensor,
-    pool: tl.tensor,
-    stride: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    # The grid is flat, since CUDA allows only 65,535 programs along a second axis.
-    row_tiles = tl.cdiv(count, ROWS)
-    tile = tl.program_id(0) // row_tiles
-    rows = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
-    columns = tile * COLUMNS + tl.arange(0, COLUMNS)
-    # A ragged tile wraps round to real rows, which spares the inner loop its masks.
-    i, j = rows % count, columns % pool
-    depth = tl.arange(0, DEPTH)
-    q = queries + i.to(tl.int64)[:, None] * WIDTH + depth[None, :]
-    c = candidates + j.to(tl.int64)[None, :] * WIDTH + depth[:, None]
-    s = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, WIDTH, DEPTH):
-        if WIDTH % DEPTH == 0:
-            a, b = tl.load(q + start), tl.load(c + start)
-        else:
-            a = tl.load(q + start, (start + depth < WIDTH)[None, :], 0.0)
-            b = tl.load(c + start, (start + depth < WIDTH)[:, None], 0.0)
-        s = tl.dot(a, b, s, input_precision="tf32x3")
-    # Raw vectors go through the tensor cores and the norms follow in fp32, so nothing is rounded.
-    s *= tl.load(scale)
-    if query_inverse is not None:
-        s *= tl.load(query_inverse + i)[:, None] * tl.load(candidate_inverse + j)[None, :]
-    own = columns[None, :] == (first + rows)[:, None]
-    counted = (columns < pool)[None, :]
-    if ids is not None:
-        counted = counted & (own | (tl.load(ids + first + i)[:, None] != tl.load(ids + j)[None, :]))
-    s = tl.where(counted, s, -1e30)
-    peak = tl.max(s, 1)
-    inside = rows < count
-    log_sum = peak + tl.log(tl.sum(tl.exp(s - peak[:, None]), 1))
-    tl.store(partial + rows * (stride // COLUMNS) + tile, log_sum, inside)
-    holds_own = (first + rows) // COLUMNS == tile
-    tl.store(positive + rows, tl.sum(tl.where(own, s, 0.0), 1), inside & holds_own)
-    if scores is not None:
-        at = rows.to(tl.int64)[:, None] * stride + columns[None, :]
-        tl.store(scores + at, s, inside[:, None])
 
 
 @jit
@@ -159,186 +100,190 @@ def _loss_kernel(
 
 
 @dataclass
-class _Vectors:
+class Vectors:
     """Rows as given, scaled to unit length, and the inverse lengths (None for dot products)."""
 
     raw: Tensor
     unit: Tensor
     inverse: Tensor | None
 
-    def __getitem__(self, rows: slice) -> _Vectors:
+    def __getitem__(self, rows: slice) -> Vectors:
         inverse = None if self.inverse is None else self.inverse[rows]
-        return _Vectors(self.raw[rows], self.unit[rows], inverse)
+        return Vectors(self.raw[rows], self.unit[rows], inverse)
 
 
-def _unit_triton(x: Tensor) -> _Vectors:
-    unit, inverse = torch.empty_like(x), x.new_empty(len(x), dtype=torch.float32)
+def _by_rows(kernel: Any, x: Tensor, *tensors: Tensor | None) -> None:
     tile = row_tile(x.shape[1], 2048)
-    launch(_unit_kernel, (cdiv(len(x), tile["ROWS"]),), x, unit, inverse, *x.shape, **tile)
-    return _Vectors(x, unit, inverse)
+    launch(kernel, (cdiv(len(x), tile["ROWS"]),), x, *tensors, *x.shape, **tile)
 
 
-def _unit_reference(x: Tensor) -> _Vectors:
-    wide = x.float()
-    norm = torch.linalg.vector_norm(wide, dim=1, keepdim=True)
-    inverse = norm.reciprocal().masked_fill_(norm < 1e-12, 0)
-    return _Vectors(x, (wide * inverse).to(x.dtype), inverse)
+def _unit_reference(x: Tensor, unit: Tensor, inverse: Tensor) -> None:
+    norm = torch.linalg.vector_norm(wide := x.float(), dim=1)
+    torch.reciprocal(norm, out=inverse).masked_fill_(norm < 1e-12, 0)
+    unit.copy_(wide * inverse[:, None])
 
 
-def _unit_backward_triton(grad: Tensor, x: _Vectors, scale: Tensor) -> tuple[Tensor, Tensor]:
-    out = torch.empty_like(x.raw, dtype=_chunked.grad_dtype(x.raw.dtype))
-    along, tile = scale.new_empty(len(out)), row_tile(out.shape[1], 2048)
-    grid = (cdiv(len(out), tile["ROWS"]),)
-    launch(
-        _unit_backward_kernel, grid, grad, x.unit, x.inverse, scale, out, along, *out.shape, **tile
-    )
-    return out, along
-
-
-def _unit_backward_reference(grad: Tensor, x: _Vectors, scale: Tensor) -> tuple[Tensor, Tensor]:
-    grad = grad.to(x.unit.dtype)
-    along = (grad * x.unit).sum(1, keepdim=True)
-    if x.inverse is None:
-        return _chunked.scaled(grad, scale), along
-    return grad.addcmul_(x.unit, along, value=-1).mul_((x.inverse * scale).to(grad.dtype)), along
+def _unit_backward_reference(
+    grad: Tensor,
+    unit: Tensor,
+    inverse: Tensor | None,
+    temperature: Tensor,
+    out: Tensor,
+    along: Tensor,
+) -> None:
+    grad = grad.to(unit.dtype)
+    along.copy_(radial := (grad * unit).sum(1))
+    if inverse is None:
+        out.copy_(_chunked.scaled(grad, 1 / temperature))
+    else:
+        grad.addcmul_(unit, radial[:, None], value=-1)
+        torch.mul(grad, (inverse / temperature).to(grad.dtype)[:, None], out=out)
 
 
 def _rows_triton(
-    q: _Vectors, c: _Vectors, scale: Tensor, ids: Tensor | None, first: int, with_grads: bool
-) -> tuple[Tensor, Tensor | None]:
-    (count, width), pool = q.raw.shape, len(c.raw)
-    large = count >= 1024 and q.raw.element_size() == 2
-    side = 128 if large else 64 if count >= 256 else 32
-    tiles = cdiv(pool, side)
-    stride = tiles * side
-    parts, positive, losses = (scale.new_empty(s) for s in ((count, tiles), count, count))
-    scores = scale.new_empty(count, stride) if with_grads else None
-    d_scores = q.raw.new_empty(count, stride) if with_grads else None
-    launch(
-        _score_kernel,
-        (cdiv(count, side) * tiles,),
-        q.raw,
-        c.raw,
-        q.inverse,
-        c.inverse,
-        scale,
-        ids,
-        scores,
-        parts,
-        positive,
-        count,
-        pool,
-        stride,
-        first,
-        WIDTH=width,
-        ROWS=side,
-        COLUMNS=side,
-        DEPTH=128 // q.raw.element_size(),
-        num_warps=8 if large else 4,
-        num_stages=3,
-    )
+    temperature: Tensor,
+    q: Vectors,
+    c: Vectors,
+    ids: Tensor | None,
+    losses: Tensor,
+    predictions: Tensor | None,
+    first: int,
+    with_grads: bool,
+) -> Tensor | None:
+    arguments = q.raw, c.raw, (q.inverse, c.inverse), temperature, 1.0, ids, first, predictions
+    partial, positive, scores = score_tiles(*arguments, finds_norms=False, keeps_scores=with_grads)
+    d_scores = None if scores is None else torch.empty_like(scores, dtype=q.raw.dtype)
+    (count, tiles), stride = partial.shape, 0 if scores is None else scores.shape[1]
     launch(
         _loss_kernel,
         (count,),
-        parts,
-        positive,
-        losses,
-        scores,
-        d_scores,
-        tiles,
-        stride,
-        first,
+        *(partial, positive, losses, scores, d_scores, tiles, stride, first),
         TILES=min(power_of_two(tiles), _BLOCK),
         BLOCK=min(power_of_two(stride), _BLOCK),
     )
-    return losses, None if d_scores is None else d_scores[:, :pool]
+    return None if d_scores is None else d_scores[:, : len(c.raw)]
 
 
 def _rows_reference(
-    q: _Vectors, c: _Vectors, scale: Tensor, ids: Tensor | None, first: int, with_grads: bool
-) -> tuple[Tensor, Tensor | None]:
+    temperature: Tensor,
+    q: Vectors,
+    c: Vectors,
+    ids: Tensor | None,
+    losses: Tensor,
+    predictions: Tensor | None,
+    first: int,
+    with_grads: bool,
+) -> Tensor | None:
     own = slice(first, first + len(q.raw))
-    scores = (q.unit @ c.unit.T).float().mul_(scale)
-    if q.raw.dtype == torch.float32:
-        positive = scores.diagonal(first).clone()
-    else:  # The positive has the largest score, which a 16-bit product rounds the most.
-        positive = torch.linalg.vecdot(q.raw.float(), c.raw[own].float()) * scale
-        if q.inverse is not None and c.inverse is not None:
-            positive *= (q.inverse * c.inverse[own])[:, 0]
+    scores = (q.unit @ c.unit.T).float().div_(temperature)
+    positive = scores.diagonal(first).clone()
     if ids is not None:
-        scores.masked_fill_(ids[own, None] == ids, -torch.inf)
-    scores.diagonal(first).copy_(positive)
+        scores.masked_fill_(ids[own, None] == ids, -torch.inf).diagonal(first).copy_(positive)
+    if predictions is not None:
+        torch.argmax(scores, 1, out=predictions)
+    if q.raw.dtype != torch.float32:
+        # The positive has the largest score, which a 16-bit product rounds the most.
+        positive = torch.linalg.vecdot(q.raw.float(), c.raw[own].float()) / temperature
+        if q.inverse is not None and c.inverse is not None:
+            positive *= q.inverse * c.inverse[own]
+        scores.diagonal(first).copy_(positive)
     peak = scores.amax(1)
     p = torch.softmax(scores, 1, out=scores)
-    losses = peak.sub_(positive).sub_(p.amax(1).log_())
-    if not with_grads:
-        return losses, None
+    torch.sub(peak.sub_(positive), p.amax(1).log_(), out=losses)
     p.diagonal(first).sub_(1)
-    return losses, p.to(q.raw.dtype)
+    return p.to(q.raw.dtype) if with_grads else None
 
 
-def _by_chunks(
-    to_unit: Callable[[Tensor], _Vectors],
-    row_pass: Callable[..., Any],
-    from_unit: Callable[..., tuple[Tensor, Tensor]],
+_to_unit = Kernel(
+    triton=lambda *tensors: _by_rows(_unit_kernel, *tensors),
+    numba="info_nce.to_unit",
+    reference=_unit_reference,
+)
+_from_unit = Kernel(
+    triton=lambda *tensors: _by_rows(_unit_backward_kernel, *tensors),
+    numba="info_nce.from_unit",
+    reference=_unit_backward_reference,
+)
+# It makes a chunk's scores, and returns their gradient.
+_row_pass = Kernel(triton=_rows_triton, numba="info_nce.row_pass", reference=_rows_reference)
+
+
+def _vectors(x: Tensor, cosine: bool) -> Vectors:
+    if form_for(x.device) != "triton":
+        x = x.to(_chunked.grad_dtype(x.dtype))
+    if not cosine:
+        return Vectors(x, x, None)
+    vectors = Vectors(x, torch.empty_like(x), x.new_empty(len(x), dtype=torch.float32))
+    _to_unit(x, vectors.unit, vectors.inverse)
+    return vectors
+
+
+def _raw_gradient(grad: Tensor, x: Vectors, temperature: Tensor) -> tuple[Tensor, Tensor]:
+    """From the unit vectors' gradient, that of the raw ones, and its part along each unit vector."""
+    out = torch.empty_like(x.raw, dtype=_chunked.grad_dtype(x.raw.dtype))
+    _from_unit(grad, x.unit, x.inverse, temperature, out, along := temperature.new_empty(len(out)))
+    return out, along
+
+
+def _run(
     queries: Tensor,
     candidates: Tensor,
-    scale: Tensor,
+    temperature: Tensor,
     ids: Tensor | None,
     first: int,
     cosine: bool,
+    predicts: bool,
     row_weights: Tensor | None,
     summed: bool,
     with_grads: bool,
 ) -> tuple[Tensor, ...]:
-    q, c = (to_unit(x) if cosine else _Vectors(x, x, None) for x in (queries, candidates))
+    q, c, count = _vectors(queries, cosine), _vectors(candidates, cosine), len(queries)
     step = _chunked.chunk_rows(len(candidates), queries.device, 2**24)
-    losses = scale.new_empty(len(queries))
-    d_queries, d_candidates = queries.new_empty(queries.shape if with_grads else 0), None
-    for start in range(0, len(queries), step):
+    losses = temperature.new_empty(count)
+    predictions = losses.new_empty(count if predicts else 0, dtype=torch.int64)
+    if with_grads:
+        d_queries = torch.empty_like(q.raw)
+        d_candidates = _chunked.total_over_chunks(c.raw, count, step)
+    for start in range(0, count, step):
         rows = slice(start, start + step)
-        chunk = q[rows]
-        losses[rows], d_scores = row_pass(chunk, c, scale, ids, first + start, with_grads)
-        if not with_grads:
-            continue
-        torch.mm(d_scores, c.unit, out=d_queries[rows])
-        unit = chunk.unit
-        if row_weights is not None:
-            d_queries[rows] *= row_weights[rows, None]
-            unit = (unit * row_weights[rows, None]).to(unit.dtype)
-        d_candidates = _chunked.add_product(d_candidates, d_scores.T, unit)
-    loss = losses.sum() if summed else losses
-    if d_candidates is None:
-        return loss, *_blank_grads(queries, candidates, scale, with_grads)
-    d_queries, along = from_unit(d_queries, q, scale)
-    return loss, d_queries, from_unit(d_candidates, c, scale)[0], along.sum(dtype=torch.float32)
+        chunk, outputs = q[rows], (losses[rows], predictions[rows] if predicts else None)
+        d_scores = _row_pass(temperature, chunk, c, ids, *outputs, first + start, with_grads)
+        if with_grads:
+            linear(d_scores, c.unit.T, out=d_queries[rows])
+            unit = chunk.unit
+            if row_weights is not None:
+                d_queries[rows] *= row_weights[rows, None]
+                unit = (unit * row_weights[rows, None]).to(unit.dtype)
+            add_outer_sum(d_candidates, d_scores, unit, overwrite=start == 0)
+        del d_scores  # The next chunk takes its memory.
+    results = losses.sum() if summed else losses, predictions
+    if not with_grads:
+        return *results, *_blank_grads(queries, candidates, temperature, sized=False)
+    d_queries, along = _raw_gradient(d_queries, q, temperature)
+    d_temperature = along.sum().div_(temperature.square()).neg_()
+    return *results, d_queries, _raw_gradient(d_candidates, c, temperature)[0], d_temperature
 
 
-def _blank_grads(queries: Tensor, candidates: Tensor, scale: Tensor, sized: bool) -> list[Tensor]:
+def _blank_grads(*inputs: Tensor, sized: bool) -> list[Tensor]:
     return [
-        x.new_zeros(x.shape if sized else 0, dtype=_chunked.grad_dtype(x.dtype))
-        for x in (queries, candidates, scale)
+        x.new_zeros(x.shape if sized else 0, dtype=_chunked.grad_dtype(x.dtype)) for x in inputs
     ]
 
 
-def _reference(queries: Tensor, candidates: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    dtype = _chunked.grad_dtype(queries.dtype)
-    parts = _unit_reference, _rows_reference, _unit_backward_reference
-    return _by_chunks(*parts, queries.to(dtype), candidates.to(dtype), *rest)
-
-
-def _fake(queries: Tensor, candidates: Tensor, scale: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    summed, with_grads = rest[-2:]
-    loss = scale.new_empty(() if summed else queries.shape[:1])
-    return loss, *_blank_grads(queries, candidates, scale, with_grads)
+def _fake(queries: Tensor, candidates: Tensor, temperature: Tensor, *rest: Any) -> Any:
+    rows, (*_, predicts, _row_weights, summed, with_grads) = queries.shape[:1], rest
+    return (
+        temperature.new_empty(() if summed else rows),
+        temperature.new_empty(rows if predicts else 0, dtype=torch.int64),
+        *_blank_grads(queries, candidates, temperature, sized=with_grads),
+    )
 
 
 _op = define(
-    "info_nce(Tensor queries, Tensor candidates, Tensor scale, Tensor? ids, SymInt first,"
-    " bool cosine, Tensor? row_weights, bool summed, bool with_grads)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    triton=partial(_by_chunks, _unit_triton, _rows_triton, _unit_backward_triton),
-    reference=_reference,
-    fake=_fake,
+    "info_nce(Tensor queries, Tensor candidates, Tensor temperature, Tensor? ids, SymInt first,"
+    " bool cosine, bool predicts, Tensor? row_weights, bool summed, bool with_grads)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run,
+    _fake,
 )
 apply = _chunked.with_gradient(_op)

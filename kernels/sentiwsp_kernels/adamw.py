@@ -9,10 +9,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ._backend import cdiv, form_for, jit, launch, tl
+from ._backend import Kernel, cdiv, jit, launch, tl
 
 BETAS = 0.9, 0.999
 
@@ -54,37 +56,15 @@ def _kernel(
     tl.store(grads + at, tl.zeros((BLOCK,), tl.float32), inside)
 
 
-def adamw_step(
-    state: tuple[Tensor, Tensor, Tensor, Tensor],
-    copy: Tensor | None,
-    control: Tensor,
-    *,
-    lr_scale: float,
-    decay: float,
-    eps: float,
-) -> None:
-    """Updates `state`, the flat fp32 weights, gradients and two moments, in place.
+def _triton(weights: Tensor, *rest: Any) -> None:
+    *tensors, lr_scale, decay, eps = rest
+    constants = {"BETA1": BETAS[0], "BETA2": BETAS[1], "BLOCK": 1024}
+    grid = (cdiv(len(weights), 1024),)
+    launch(_kernel, grid, weights, *tensors, len(weights), lr_scale, decay, eps, **constants)
 
-    `control` holds on the device: the lr, the step from 1, what to divide the gradients by, and a
-    flag that skips the update.
-    """
-    weights = state[0]
-    if form_for(weights.device) == "triton":
-        launch(
-            _kernel,
-            (cdiv(len(weights), 1024),),
-            *state,
-            copy,
-            control,
-            len(weights),
-            lr_scale,
-            decay,
-            eps,
-            BETA1=BETAS[0],
-            BETA2=BETAS[1],
-            BLOCK=1024,
-        )
-        return
+
+def _reference(weights: Tensor, *rest: Any) -> None:
+    *state, copy, control, lr_scale, decay, eps = weights, *rest
     lr, step, divisor, skip = control.unbind()
     lr = lr * lr_scale
     size = 2**20 if weights.is_cpu else len(weights)  # The copy and the zeroing then hit the cache.
@@ -110,3 +90,23 @@ def adamw_step(
         if copy is not None:
             copy[start : start + size] = w
         g.zero_()
+
+
+_update = Kernel(triton=_triton, numba="adamw.update", reference=_reference)
+
+
+def adamw_step(
+    state: tuple[Tensor, Tensor, Tensor, Tensor],
+    copy: Tensor | None,
+    control: Tensor,
+    *,
+    lr_scale: float,
+    decay: float,
+    eps: float,
+) -> None:
+    """Updates `state`, the flat fp32 weights, gradients and two moments, in place.
+
+    `control` holds on the device: the lr, the step from 1, what to divide the gradients by, and a
+    flag that skips the update. The Numba kernel also takes gradients in bf16.
+    """
+    _update(*state, copy, control, lr_scale, decay, eps)

@@ -16,48 +16,58 @@ from torch import Tensor
 from . import _attention_reference as reference
 from . import _attention_triton as triton
 from ._arguments import INTEGERS, check, check_rows
-from ._backend import define, differentiable, form_for, refuse_second_derivative, without_autocast
+from ._backend import Kernel, define, differentiable, form_for
 from .dropout import row_keys
 
 MAX_HEAD_DIM = 256
 _WIDEST_WINDOW = 2**30  # The kernels add it to 32-bit positions.
 
+# Only the Triton kernels use `log_sums` [tokens, heads], and read `out` again in the backward pass.
+forward = Kernel(triton=triton.forward, numba="attention.forward", reference=reference.forward)
+# `partial`, if given, has `bias_sums` rows of the gradients of the queries' and the values' biases.
+# That of the keys' is zero, since it moves all of a query's scores alike.
+backward = Kernel(triton=triton.backward, numba="attention.backward", reference=reference.backward)
 
-def _forward_reference(
-    qkv: Tensor, offsets: Tensor, keys: Tensor | None, site: int, p: float, window: int | None
+
+def bias_sums(qkv: Tensor, offsets: Tensor) -> int:
+    form = form_for(qkv.device)
+    if form == "triton":
+        return len(offsets) * triton.tiling(qkv, offsets, backward=True).programs
+    return len(offsets) if form == "numba" else 1
+
+
+def _outputs(qkv: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    tokens, _, heads, dim = qkv.shape
+    return qkv.new_empty(tokens, heads, dim), qkv.new_empty(tokens, heads, dtype=torch.float32)
+
+
+def _run_forward(
+    qkv: Tensor, offsets: Tensor, keys: Tensor | None, *options: Any
 ) -> tuple[Tensor, Tensor]:
-    out, _ = reference.forward(qkv, offsets, keys, site, p, window, keep=False)
-    return out, out.new_zeros(out.shape[:2], dtype=torch.float32)  # Only Triton needs log-sums.
+    out, log_sums = _outputs(qkv)
+    if form_for(qkv.device) != "triton":
+        log_sums.zero_()  # An op's results must follow from its arguments.
+    forward(qkv, offsets, keys, out, log_sums, *options)
+    return out, log_sums
 
 
-def _backward_reference(
-    qkv: Tensor,
-    offsets: Tensor,
-    keys: Tensor | None,
-    out: Tensor,
-    log_sums: Tensor,
-    upstream: Tensor,
-    site: int,
-    p: float,
-    window: int | None,
-) -> Tensor:
-    _, kept = reference.forward(qkv, offsets, keys, site, p, window, keep=True)
-    return reference.backward(upstream, offsets, keys, site, p, window, kept)
+def _run_backward(qkv: Tensor, *rest: Any) -> Tensor:
+    *tensors, site, p, window = rest
+    backward(qkv, *tensors, d_qkv := torch.empty_like(qkv), None, site, p, window)
+    return d_qkv
 
 
-_forward = define(
+_forward_op = define(
     "varlen_attention(Tensor qkv, Tensor offsets, Tensor? keys, int site, float p, int? window)"
     " -> (Tensor, Tensor)",
-    triton=triton.forward,
-    reference=_forward_reference,
-    fake=triton.outputs,
+    _run_forward,
+    _outputs,
 )
-_backward = define(
+_backward_op = define(
     "varlen_attention_backward(Tensor qkv, Tensor offsets, Tensor? keys, Tensor out,"
     " Tensor log_sums, Tensor upstream, int site, float p, int? window) -> Tensor",
-    triton=triton.backward,
-    reference=_backward_reference,
-    fake=lambda qkv, *_: qkv.new_empty(qkv.shape),
+    _run_backward,
+    lambda qkv, *_: qkv.new_empty(qkv.shape),
 )
 
 
@@ -69,43 +79,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    d_qkv = _backward(*ctx.saved_tensors, upstream, ctx.site, ctx.p, ctx.window)
+    d_qkv = _backward_op(*ctx.saved_tensors, upstream, ctx.site, ctx.p, ctx.window)
     return d_qkv, None, None, None, None, None
 
 
-_apply = differentiable(_forward, _save, _differentiate)
-
-
-class _KeepProbabilities(torch.autograd.Function):
-    """The PyTorch implementation without its second forward pass.
-
-    The probabilities' shapes depend on the data, so a registered op cannot hand them on.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        qkv: Tensor,
-        offsets: Tensor,
-        keys: Tensor | None,
-        site: int,
-        p: float,
-        window: int | None,
-    ) -> Tensor:
-        with without_autocast(qkv.device):
-            out, kept = reference.forward(qkv, offsets, keys, site, p, window, keep=True)
-        ctx.options = site, p, window
-        ctx.save_for_backward(offsets, keys, *kept)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("varlen_attention")
-        offsets, keys, *kept = ctx.saved_tensors
-        with without_autocast(upstream.device):
-            site, p, window = ctx.options
-            d_qkv = reference.backward(upstream, offsets, keys, site, p, window, kept)
-        return d_qkv, None, None, None, None, None
+_apply = differentiable(_forward_op, _save, _differentiate)
 
 
 def varlen_attention(
@@ -132,8 +110,4 @@ def varlen_attention(
     if window is not None and not 0 <= window <= _WIDEST_WINDOW:
         raise ValueError(f"window is {window}; expected None, or 0 to {_WIDEST_WINDOW}")
     keys = row_keys(dropout, keys, site, qkv.shape[:1], device)
-    arguments = qkv, offsets, keys, site, dropout, window
-    traced = torch.compiler.is_compiling() or qkv.is_meta
-    if qkv.requires_grad and not traced and form_for(device) == "reference":
-        return _KeepProbabilities.apply(*arguments)
-    return _apply(*arguments)[0]
+    return _apply(qkv, offsets, keys, site, dropout, window)[0]

@@ -8,9 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._arguments import INTEGERS, check, check_choice, check_reduction, check_rows, product_dtype
+from . import _info_nce as chunked
+from . import _info_nce_fused as fused
+from ._arguments import (
+    INTEGERS,
+    as_rows,
+    check,
+    check_choice,
+    check_reduction,
+    check_rows,
+    product_dtype,
+)
 from ._chunked import wants_grads
-from ._info_nce import apply
 
 
 class _GatherRows(torch.autograd.Function):
@@ -29,13 +38,29 @@ class _GatherRows(torch.autograd.Function):
         return total.unflatten(0, (dist.get_world_size(), -1))[dist.get_rank()]
 
 
-def _scale(temperature: float | Tensor, device: torch.device) -> Tensor:
-    if isinstance(temperature, Tensor):
-        check("temperature", temperature, (1,) * temperature.dim(), device)
-        return temperature.float().reciprocal().reshape(())
-    if not temperature > 0:
-        raise ValueError(f"temperature is {temperature}; expected a positive number")
-    return torch.full((), 1 / temperature, dtype=torch.float32, device=device)
+def _contrast(
+    queries: Tensor,
+    pool: Tensor,
+    ids: Tensor | None,
+    temperature: float | Tensor,
+    first: int,
+    cosine: bool,
+    reduction: str,
+    predicts: bool,
+) -> tuple[Tensor, ...]:
+    """The loss, and each query's best candidate if it `predicts`."""
+    count, device = queries.shape[0], queries.device
+    if fused.suits(queries, pool):
+        learnt, fixed = (temperature, 1) if isinstance(temperature, Tensor) else (None, temperature)
+        options = float(fixed), first, cosine, reduction, predicts
+        return fused.apply(queries, pool, learnt, ids, *options)[:2]
+    if not isinstance(temperature, Tensor):
+        temperature = torch.full((), temperature, dtype=torch.float32, device=device)
+    summed, with_grads = reduction != "none", wants_grads(reduction, queries, pool, temperature)
+    loss, predictions, *_ = chunked.apply(
+        queries, pool, temperature, ids, first, cosine, predicts, None, summed, with_grads
+    )
+    return loss / max(count, 1) if reduction == "mean" else loss, predictions
 
 
 def info_nce(
@@ -50,7 +75,8 @@ def info_nce(
     positive_ids: Tensor | None = None,
     negative_ids: Tensor | None = None,
     gather: bool = False,
-) -> Tensor:
+    return_predictions: bool = False,
+) -> Any:
     """The fp32 cross-entropy of each query's positive among all positives and all negatives.
 
     `queries` and `positives` are `[..., D]`, and `negatives` `[..., t, D]`; the leading axes are
@@ -60,6 +86,9 @@ def info_nce(
 
     `gather` adds the other ranks' candidates; every rank must pass the same shapes. The result is
     this rank's loss, and gradients averaged over ranks are those of the whole batch's mean.
+
+    `return_predictions` adds each query's best candidate `[...]`. Positives are numbered first, and
+    this rank's before the others', so query `i` is right where it is `i`.
     """
     width, shape, device = check_rows("queries", queries), queries.shape[:-1], queries.device
     check("positives", positives, queries.shape, device)
@@ -67,11 +96,13 @@ def info_nce(
     check_choice("similarity", similarity, ("cosine", "dot"))
     if gather and not dist.is_initialized():
         raise ValueError("gather needs torch.distributed.init_process_group to have been called")
-    dtype, scale = product_dtype(queries, positives), _scale(temperature, device)
-    queries, positives = (
-        queries.reshape(-1, width).to(dtype),
-        positives.reshape(-1, width).to(dtype),
-    )
+    if isinstance(temperature, Tensor):
+        check("temperature", temperature, (1,) * temperature.dim(), device)
+        temperature = temperature.float().reshape(())
+    elif not temperature > 0:
+        raise ValueError(f"temperature is {temperature}; expected a positive number")
+    dtype, cosine = product_dtype(queries, positives), similarity == "cosine"
+    queries, positives = as_rows(queries).to(dtype), as_rows(positives).to(dtype)
     if positive_ids is not None:
         check("positive_ids", positive_ids, shape, device, INTEGERS)
         positive_ids = positive_ids.reshape(-1)
@@ -88,18 +119,17 @@ def info_nce(
             check("negative_ids", negative_ids, (*shape, each), device, INTEGERS)
             pool_ids = torch.cat([positive_ids, negative_ids.reshape(-1)])
 
-    def contrast(anchors: Tensor, candidates: Tensor, ids: Tensor | None) -> Tensor:
+    def contrast(anchors: Tensor, candidates: Tensor, ids: Tensor | None, predicts: bool) -> Any:
         first = dist.get_rank() * candidates.shape[0] if gather else 0
         if gather:
             candidates = _GatherRows.apply(candidates)
             ids = None if ids is None else _GatherRows.apply(ids)
-        with_grads = wants_grads(reduction, anchors, candidates, scale)
-        options = similarity == "cosine", None, reduction != "none", with_grads
-        return apply(anchors, candidates, scale, ids, first, *options)[0]
+        options = temperature, first, cosine, reduction, predicts
+        loss, best = _contrast(anchors, candidates, ids, *options)
+        return loss, (best - first) % candidates.shape[0] if gather and predicts else best
 
-    loss = contrast(queries, pool, pool_ids)
+    loss, predictions = contrast(queries, pool, pool_ids, return_predictions)
     if symmetric:
-        loss = (loss + contrast(positives, queries, positive_ids)) / 2
-    if reduction == "none":
-        return loss.view(shape)
-    return loss / max(queries.shape[0], 1) if reduction == "mean" else loss
+        loss = (loss + contrast(positives, queries, positive_ids, False)[0]) / 2
+    loss = loss.view(shape) if reduction == "none" else loss
+    return (loss, predictions.view(shape)) if return_predictions else loss

@@ -1,4 +1,4 @@
-"""Keyed dropout, the same in both implementations.
+"""Keyed dropout, the same in every implementation.
 
     keep[row, column] = int32(keys[row] * hash(site, column)) >= threshold(p)
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import check
-from ._backend import jit, tl
+from ._backend import Kernel, cdiv, jit, launch, row_tile, tl
 
 MAX_SITES = 2048
 
@@ -61,11 +61,65 @@ def row_keys(
     return keys.reshape(-1)
 
 
+def keep_like(x: Tensor, keys: Tensor, site: int, p: float) -> Tensor:
+    return keep_mask(keys[:, None], column_keys(site, x.shape[1], x.device), p, x.dtype)
+
+
 def keyed_dropout(x: Tensor, p: float, keys: Tensor | None, site: int) -> Tensor:
     """Dropout on `x` [rows, width] in plain PyTorch, for places too small to need a kernel."""
     keys = row_keys(p, keys, site, x.shape[:1], x.device)
-    if keys is None:
-        return x
-    return (
-        x * keep_mask(keys[:, None], column_keys(site, x.shape[1], x.device), p, x.dtype) / (1 - p)
+    return x if keys is None else x * keep_like(x, keys, site, p) / (1 - p)
+
+
+@jit
+def dropped(
+    x: tl.tensor,
+    keys: tl.tensor,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    columns: tl.tensor,
+    site: tl.tensor,
+    cut: tl.tensor,
+    gain: tl.tensor,
+) -> tl.tensor:
+    """Dropout on the tile `x` [rows, columns], unless `keys` is None."""
+    if keys is not None:
+        draws = (tl.load(keys + rows, inside, 0) | 1)[:, None] * hash_column(site, columns)[None, :]
+        x = tl.where(draws >= cut, x * gain, 0.0)
+    return x
+
+
+@jit
+def _kernel(
+    x: tl.tensor,
+    keys: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    site: tl.tensor,
+    cut: tl.tensor,
+    gain: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns, inside = tl.arange(0, COLUMNS), rows < count
+    at, tile = (
+        rows[:, None] * width + columns[None, :],
+        inside[:, None] & (columns < width)[None, :],
     )
+    v = tl.load(x + at, tile, 0.0).to(tl.float32)
+    tl.store(out + at, dropped(v, keys, rows, inside, columns, site, cut, gain), tile)
+
+
+def _triton(x: Tensor, keys: Tensor, out: Tensor, site: int, p: float) -> None:
+    tile, mask = row_tile(x.shape[1], 2048), (site, threshold(p), 1 / (1 - p))
+    launch(_kernel, (cdiv(len(x), tile["ROWS"]),), x, keys, out, *x.shape, *mask, **tile)
+
+
+def _reference(x: Tensor, keys: Tensor, out: Tensor, site: int, p: float) -> None:
+    out.copy_(keyed_dropout(x, p, keys, site))
+
+
+# It is its own backward pass, and `out` may be `x`.
+drop = Kernel(triton=_triton, numba="dropout.drop", reference=_reference)

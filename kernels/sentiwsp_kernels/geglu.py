@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import check_rows
-from ._backend import cdiv, define, differentiable, jit, launch, tl
-from .gelu import normal_cdf, normal_density
+from ._backend import Kernel, cdiv, define, differentiable, jit, launch, tl
+from .gelu import normal
 
 _ROWS, _COLUMNS = 16, 128
 
@@ -36,24 +36,20 @@ def _kernel(
     wide = narrow + rows[:, None] * width
     z = tl.load(x + wide, tile, 0.0).to(tl.float32)
     gate = tl.load(x + wide + width, tile, 0.0).to(tl.float32)
-    below = normal_cdf(z)
+    below, density = normal(z)
     if upstream is None:
         tl.store(out + narrow, z * below * gate, tile)
     else:
         g = tl.load(upstream + narrow, tile, 0.0).to(tl.float32)
-        tl.store(out + wide, g * gate * (below + z * normal_density(z)), tile)
+        tl.debug_barrier()  # `out` may be `x`, and the gate's gradient does not wait for the gate.
+        tl.store(out + wide, g * gate * (below + z * density), tile)
         tl.store(out + wide + width, g * z * below, tile)
 
 
-def _output(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], x.shape[1] // 2)
-
-
-def _triton(x: Tensor, upstream: Tensor | None = None) -> Tensor:
-    out, width = _output(x) if upstream is None else torch.empty_like(x), x.shape[1] // 2
+def _triton(x: Tensor, upstream: Tensor | None, out: Tensor) -> None:
+    width = x.shape[1] // 2
     grid = cdiv(len(x), _ROWS), cdiv(width, _COLUMNS)
     launch(_kernel, grid, x, upstream, out, len(x), width, ROWS=_ROWS, COLUMNS=_COLUMNS)
-    return out
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,27 +57,44 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
     return z.contiguous(), gate  # A CPU's fast GELU takes only contiguous values.
 
 
-def _forward_reference(x: Tensor) -> Tensor:
+def _forward_reference(x: Tensor, out: Tensor) -> None:
     z, gate = _halves(x)
-    return F.gelu(z).mul_(gate)
+    torch.mul(F.gelu(z), gate, out=out)
 
 
-def _backward_reference(x: Tensor, upstream: Tensor) -> Tensor:
-    (z, gate), dx = _halves(x), torch.empty_like(x)
-    dz, d_gate = dx.chunk(2, 1)
-    dz.copy_(torch.ops.aten.gelu_backward(upstream * gate, z))
+def _backward_reference(x: Tensor, upstream: Tensor, dx: Tensor) -> None:
+    (z, gate), (dz, d_gate) = _halves(x), dx.chunk(2, 1)
+    through_gelu = torch.ops.aten.gelu_backward(upstream * gate, z)
     torch.mul(F.gelu(z), upstream, out=d_gate)
+    dz.copy_(through_gelu)
+
+
+forward = Kernel(
+    triton=lambda x, out: _triton(x, None, out), numba="geglu.forward", reference=_forward_reference
+)
+# `dx` may be `x`.
+backward = Kernel(triton=_triton, numba="geglu.backward", reference=_backward_reference)
+
+
+def _output(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], x.shape[1] // 2)
+
+
+def _run_forward(x: Tensor) -> Tensor:
+    forward(x, out := _output(x))
+    return out
+
+
+def _run_backward(x: Tensor, upstream: Tensor) -> Tensor:
+    backward(x, upstream, dx := torch.empty_like(x))
     return dx
 
 
-_forward = define(
-    "geglu(Tensor x) -> Tensor", triton=_triton, reference=_forward_reference, fake=_output
-)
-_backward = define(
+_forward_op = define("geglu(Tensor x) -> Tensor", _run_forward, _output)
+_backward_op = define(
     "geglu_backward(Tensor x, Tensor upstream) -> Tensor",
-    triton=_triton,
-    reference=_backward_reference,
-    fake=lambda x, _: x.new_empty(x.shape),
+    _run_backward,
+    lambda x, _: x.new_empty(x.shape),
 )
 
 
@@ -89,7 +102,9 @@ def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-_apply = differentiable(_forward, _save, lambda ctx, grad: _backward(*ctx.saved_tensors, grad))
+_apply = differentiable(
+    _forward_op, _save, lambda ctx, grad: _backward_op(*ctx.saved_tensors, grad)
+)
 
 
 def geglu(x: Tensor) -> Tensor:

@@ -12,19 +12,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import check, check_rows
-from ._backend import cdiv, define, differentiable, form_for, jit, launch, tl
+from ._backend import Kernel, cdiv, define, differentiable, form_for, jit, launch, tl
+from .sums import column_sums, partial_sums
 
 _ROWS, _COLUMNS = 16, 128
 
 
-@jit
-def normal_cdf(z: tl.tensor) -> tl.tensor:
-    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+def tail_over_density(z: tl.tensor) -> tl.tensor:
+    """The normal's mass above `z` >= 0, over its density there (Abramowitz and Stegun, 26.2.17).
+
+    That mass is then right to 7.5e-8, as it is with `erf` in fp32, for a third of the instructions.
+    """
+    t = 1 / (1 + 0.2316419 * z)
+    return t * (
+        0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
+    )
+
+
+_tail_over_density = jit(tail_over_density)
 
 
 @jit
-def normal_density(z: tl.tensor) -> tl.tensor:
-    return tl.exp(-0.5 * z * z) * 0.3989422804014327
+def normal(z: tl.tensor) -> tl.tensor:
+    """The standard normal's distribution function and its density."""
+    density = tl.exp2(z * z * -0.7213475204444817) * 0.3989422804014327
+    tail = density * _tail_over_density(tl.abs(z))
+    return tl.where(z < 0, tail, 1 - tail), density
 
 
 @jit
@@ -48,56 +61,68 @@ def _kernel(
         at = rows[:, None] * width + columns[None, :]
         tile = (rows < count)[:, None] & (columns < width)[None, :]
         z = tl.load(x + at, tile, 0.0).to(tl.float32) + b[None, :]
-        below = normal_cdf(z)
+        below, density = normal(z)
         if upstream is None:
             tl.store(out + at, z * below, tile)
         else:
-            derivative = below + z * normal_density(z)
-            dz = tl.load(upstream + at, tile, 0.0).to(tl.float32) * derivative
+            dz = tl.load(upstream + at, tile, 0.0).to(tl.float32) * (below + z * density)
             tl.store(out + at, dz, tile)
             d_bias += dz
     if upstream is not None:
         tl.store(partial + tl.program_id(0) * width + columns, tl.sum(d_bias, 0), columns < width)
 
 
-def _forward_triton(x: Tensor, bias: Tensor) -> Tensor:
-    out, grid = torch.empty_like(x), (cdiv(len(x), _ROWS), cdiv(len(bias), _COLUMNS))
+def _forward_triton(x: Tensor, bias: Tensor, out: Tensor) -> None:
+    grid = cdiv(len(x), _ROWS), cdiv(len(bias), _COLUMNS)
     launch(_kernel, grid, x, bias, None, out, None, *x.shape, ROWS=_ROWS, COLUMNS=_COLUMNS)
+
+
+def _backward_triton(
+    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor
+) -> None:
+    grid = len(partial), cdiv(len(bias), _COLUMNS)
+    launch(_kernel, grid, x, bias, upstream, dx, partial, *x.shape, ROWS=_ROWS, COLUMNS=_COLUMNS)
+
+
+def _forward_reference(x: Tensor, bias: Tensor, out: Tensor) -> None:
+    torch.ops.aten.gelu_(torch.add(x, bias.to(x.dtype), out=out))
+
+
+def _backward_reference(
+    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor
+) -> None:
+    torch.ops.aten.gelu_backward(upstream, x + bias.to(x.dtype), grad_input=dx)
+    partial[0] = column_sums(dx)
+
+
+forward = Kernel(triton=_forward_triton, numba="gelu.forward", reference=_forward_reference)
+# `partial` has `bias_sums` rows of the bias's gradient. `dx` may be `x`.
+backward = Kernel(triton=_backward_triton, numba="gelu.backward", reference=_backward_reference)
+
+
+def bias_sums(x: Tensor, width: int) -> int:
+    """On a GPU, about six programs for each multiprocessor, over all the tiles of a row."""
+    return partial_sums(x, 6 / cdiv(width, _COLUMNS))
+
+
+def _run_forward(x: Tensor, bias: Tensor) -> Tensor:
+    forward(x, bias, out := torch.empty_like(x))
     return out
 
 
-def _backward_triton(x: Tensor, bias: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    grid = min(cdiv(len(x), _ROWS), 64), cdiv(len(bias), _COLUMNS)
-    dx, partial = torch.empty_like(x), x.new_empty(grid[0], len(bias), dtype=torch.float32)
-    launch(_kernel, grid, x, bias, upstream, dx, partial, *x.shape, ROWS=_ROWS, COLUMNS=_COLUMNS)
+def _run_backward(x: Tensor, bias: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    partial = x.new_empty(bias_sums(x, len(bias)), len(bias), dtype=torch.float32)
+    backward(x, bias, upstream, dx := torch.empty_like(x), partial)
     return dx, partial.sum(0)
 
 
-def column_sums(x: Tensor) -> Tensor:
-    """Sums in fp32. PyTorch does so for bf16 already, and asking for it makes a CPU copy `x`."""
-    return x.sum(0).float() if x.dtype == torch.bfloat16 else x.sum(0, dtype=torch.float32)
-
-
-def _forward_reference(x: Tensor, bias: Tensor) -> Tensor:
-    return F.gelu(x + bias.to(x.dtype))
-
-
-def _backward_reference(x: Tensor, bias: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    dx = torch.ops.aten.gelu_backward(upstream, x + bias.to(x.dtype))
-    return dx, column_sums(dx)
-
-
-_forward = define(
-    "bias_gelu(Tensor x, Tensor bias) -> Tensor",
-    triton=_forward_triton,
-    reference=_forward_reference,
-    fake=lambda x, bias: x.new_empty(x.shape),
+_forward_op = define(
+    "bias_gelu(Tensor x, Tensor bias) -> Tensor", _run_forward, lambda x, _: x.new_empty(x.shape)
 )
-_backward = define(
+_backward_op = define(
     "bias_gelu_backward(Tensor x, Tensor bias, Tensor upstream) -> (Tensor, Tensor)",
-    triton=_backward_triton,
-    reference=_backward_reference,
-    fake=lambda x, bias, _: (x.new_empty(x.shape), x.new_empty(bias.shape, dtype=torch.float32)),
+    _run_backward,
+    lambda x, bias, _: (x.new_empty(x.shape), x.new_empty(bias.shape, dtype=torch.float32)),
 )
 
 
@@ -105,7 +130,9 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-_apply = differentiable(_forward, _save, lambda ctx, grad: _backward(*ctx.saved_tensors, grad))
+_apply = differentiable(
+    _forward_op, _save, lambda ctx, grad: _backward_op(*ctx.saved_tensors, grad)
+)
 
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
@@ -113,5 +140,5 @@ def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
     width = check_rows("x", x)
     check("bias", bias, (width,), x.device)
     if x.requires_grad and x.dtype != torch.float16 and form_for(x.device) == "reference":
-        return _forward_reference(x, bias)  # Autograd keeps the sum, which the op would redo.
+        return F.gelu(x + bias.to(x.dtype))  # Autograd keeps the sum, which the op would redo.
     return _apply(x.reshape(-1, width), bias).view(x.shape)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ._arguments import check, check_rows
-from ._backend import cdiv, define, differentiable, jit, launch, reducing_programs, row_tile, tl
-from .dropout import column_keys, hash_column, keep_mask, row_keys, threshold
-from .gelu import column_sums
+from ._backend import Kernel, cdiv, define, differentiable, jit, launch, row_tile, tl
+from .dropout import dropped, keep_like, row_keys, threshold
+from .sums import column_sums, partial_sums
 
 
 @jit
@@ -46,11 +46,11 @@ def _forward_kernel(
     v = tl.load(x + at, tile, 0.0).to(tl.float32)
     if x_bias is not None:
         v += tl.load(x_bias + columns, real, 0.0).to(tl.float32)[None, :]
-    if keys is not None:
-        draws = (tl.load(keys + rows, inside, 0) | 1)[:, None] * hash_column(site, columns)[None, :]
-        v = tl.where(draws >= cut, v * gain, 0.0)
+    v = dropped(v, keys, rows, inside, columns, site, cut, gain)
+    if residual is not None:
+        v += tl.load(residual + at, tile, 0.0).to(tl.float32)
     # Round before taking the statistics, so that they describe what the backward pass reads.
-    rounded = (v + tl.load(residual + at, tile, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+    rounded = v.to(total.dtype.element_ty)
     tl.store(total + at, rounded, tile)
     v = rounded.to(tl.float32)
     mean = tl.sum(v, 1) / width
@@ -83,6 +83,7 @@ def _backward_kernel(
     gain: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, COLUMNS)
     real = columns < width
@@ -90,7 +91,10 @@ def _backward_kernel(
     d_x_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+    # Few programs leave few partial sums. Loading tiles ahead keeps the memory busy all the same.
+    for start in tl.range(
+        tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS, num_stages=STAGES
+    ):
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)
         inside = rows < count
         at, tile = rows[:, None] * width + columns[None, :], inside[:, None] & real[None, :]
@@ -104,18 +108,130 @@ def _backward_kernel(
         d = (g - (tl.sum(g, 1)[:, None] + unit * tl.sum(g * unit, 1)[:, None]) / width) * rstd
         if d_total is not None:
             d += tl.load(d_total + at, tile, 0.0).to(tl.float32)
-        tl.store(d_residual + at, d, tile)
-        if keys is not None:
-            row_key = tl.load(keys + rows, inside, 0) | 1
-            d = tl.where(
-                row_key[:, None] * hash_column(site, columns)[None, :] >= cut, d * gain, 0.0
-            )
+        if d_residual is not None:
+            tl.store(d_residual + at, d, tile)
+        d = dropped(d, keys, rows, inside, columns, site, cut, gain)
         tl.store(dx + at, d, tile)
         d_x_bias += d
     mine = partial + tl.program_id(0) * 3 * width + columns
     tl.store(mine, tl.sum(d_x_bias, 0), real)
     tl.store(mine + width, tl.sum(d_weight, 0), real)
     tl.store(mine + 2 * width, tl.sum(d_bias, 0), real)
+
+
+def _forward_triton(
+    x: Tensor,
+    residual: Tensor | None,
+    x_bias: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    keys: Tensor | None,
+    out: Tensor,
+    total: Tensor,
+    stats: Tensor,
+    site: int,
+    p: float,
+    eps: float,
+) -> None:
+    tensors = x, residual, x_bias, weight, bias, keys, out, total, stats
+    tile, mask = row_tile(x.shape[1], 2048), (site, threshold(p), 1 / (1 - p))
+    launch(_forward_kernel, (cdiv(len(x), tile["ROWS"]),), *tensors, *x.shape, *mask, eps, **tile)
+
+
+def _backward_triton(
+    upstream: Tensor,
+    d_total: Tensor | None,
+    total: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    keys: Tensor | None,
+    dx: Tensor,
+    d_residual: Tensor | None,
+    partial: Tensor,
+    site: int,
+    p: float,
+) -> None:
+    tensors = upstream, d_total, total, stats, weight, keys, dx, d_residual, partial
+    # Three running sums a value: half the usual values to a thread keeps them in registers.
+    tile, mask = (
+        row_tile(total.shape[1], 4096) | {"num_warps": 16},
+        (site, threshold(p), 1 / (1 - p)),
+    )
+    stages = 3 if tile["COLUMNS"] <= 4096 else 1  # Wider rows would not fit in shared memory.
+    launch(_backward_kernel, (len(partial),), *tensors, *total.shape, *mask, STAGES=stages, **tile)
+
+
+def _norm_dtype(x: Tensor) -> torch.dtype:
+    """Only the CPU's LayerNorm takes 16-bit values with fp32 weights."""
+    return x.dtype if x.is_cpu else torch.float32
+
+
+def _forward_reference(
+    x: Tensor,
+    residual: Tensor | None,
+    x_bias: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    keys: Tensor | None,
+    out: Tensor,
+    total: Tensor,
+    stats: Tensor,
+    site: int,
+    p: float,
+    eps: float,
+) -> None:
+    y = x if x_bias is None else x + x_bias.to(x.dtype)
+    if keys is not None:
+        y = keep_like(y, keys, site, p).mul_(y)
+    if residual is None:
+        torch.mul(y, 1 / (1 - p), out=total)
+    else:
+        torch.add(residual, y, alpha=1 / (1 - p), out=total)
+    normal, mean, rstd = torch.native_layer_norm(
+        total.to(_norm_dtype(total)),
+        weight.shape,
+        weight.float(),
+        None if bias is None else bias.float(),
+        eps,
+    )
+    out.copy_(normal)
+    torch.cat([mean, rstd], out=stats.view(-1, 1))
+
+
+def _backward_reference(
+    upstream: Tensor,
+    d_total: Tensor | None,
+    total: Tensor,
+    stats: Tensor,
+    weight: Tensor,
+    keys: Tensor | None,
+    dx: Tensor,
+    d_residual: Tensor | None,
+    partial: Tensor,
+    site: int,
+    p: float,
+) -> None:
+    dtype, w, mean, rstd = _norm_dtype(total), weight.float(), stats[0, :, None], stats[1, :, None]
+    # The CPU's LayerNorm sums its weight's gradient in the values' dtype, so 16 bits would not do.
+    d, _, _ = torch.ops.aten.native_layer_norm_backward(
+        upstream.to(dtype), total.to(dtype), w.shape, mean, rstd, w, w, (True, False, False)
+    )
+    unit = total - mean.to(total.dtype)
+    d_weight = column_sums(unit.mul_(rstd.to(total.dtype)).mul_(upstream))
+    d_bias = column_sums(upstream)
+    d = d if d_total is None else d.add_(d_total)
+    if d_residual is not None:
+        d_residual.copy_(d)
+    dx.copy_(d if keys is None else d.mul_(keep_like(d, keys, site, p)).mul_(1 / (1 - p)))
+    torch.cat([column_sums(dx), d_weight, d_bias], out=partial[0])
+
+
+# `stats` [2, rows] gets each row's mean and inverse deviation. `total` may be `x`.
+forward = Kernel(triton=_forward_triton, numba="layer_norm.forward", reference=_forward_reference)
+# A row of `partial` is the gradients of `x_bias`, `weight` and `bias`. `dx` may be `total`.
+backward = Kernel(
+    triton=_backward_triton, numba="layer_norm.backward", reference=_backward_reference
+)
 
 
 def _forward_outputs(x: Tensor, residual: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,153 +242,34 @@ def _forward_outputs(x: Tensor, residual: Tensor, *_: Any) -> tuple[Tensor, Tens
     )
 
 
-def _forward_triton(
-    x: Tensor,
-    residual: Tensor,
-    x_bias: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    keys: Tensor | None,
-    site: int,
-    p: float,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    outputs, tile = _forward_outputs(x, residual), row_tile(x.shape[1], 2048)
-    launch(
-        _forward_kernel,
-        (cdiv(len(x), tile["ROWS"]),),
-        x,
-        residual,
-        x_bias,
-        weight,
-        bias,
-        keys,
-        *outputs,
-        *x.shape,
-        site,
-        threshold(p),
-        1 / (1 - p),
-        eps,
-        **tile,
-    )
+def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *tensors, site, p, eps = arguments
+    outputs = _forward_outputs(*tensors)
+    forward(*tensors, *outputs, site, p, eps)
     return outputs
 
 
-def _backward_triton(
-    upstream: Tensor,
-    d_total: Tensor | None,
-    total: Tensor,
-    stats: Tensor,
-    weight: Tensor,
-    keys: Tensor | None,
-    site: int,
-    p: float,
-    biases: bool,
+def _run_backward(
+    upstream: Tensor, d_total: Tensor | None, total: Tensor, stats: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    # Three running sums a value: half the usual values to a thread keeps them in registers.
-    tile = row_tile(total.shape[1], 2048)
-    tile["num_warps"] = min(2 * tile["num_warps"], 16)
-    programs = reducing_programs(cdiv(len(total), tile["ROWS"]))
+    weight, keys, site, p = rest
     dx, d_residual = torch.empty_like(upstream), torch.empty_like(total)
-    partial = stats.new_empty(programs, 3, len(weight))
-    launch(
-        _backward_kernel,
-        (programs,),
-        upstream,
-        d_total,
-        total,
-        stats,
-        weight,
-        keys,
-        dx,
-        d_residual,
-        partial,
-        *total.shape,
-        site,
-        threshold(p),
-        1 / (1 - p),
-        **tile,
-    )
-    return dx, d_residual, partial.sum(0)
+    partial = stats.new_empty(partial_sums(total), 3 * len(weight))
+    backward(upstream, d_total, total, stats, weight, keys, dx, d_residual, partial, site, p)
+    return dx, d_residual, partial.sum(0).view(3, -1)
 
 
-def _keep(like: Tensor, keys: Tensor, site: int, p: float) -> Tensor:
-    return keep_mask(keys[:, None], column_keys(site, like.shape[1], like.device), p, like.dtype)
-
-
-def _norm_dtype(x: Tensor) -> torch.dtype:
-    """Only the CPU's LayerNorm takes 16-bit values with fp32 weights."""
-    return x.dtype if x.is_cpu else torch.float32
-
-
-def _forward_reference(
-    x: Tensor,
-    residual: Tensor,
-    x_bias: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    keys: Tensor | None,
-    site: int,
-    p: float,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    y = x if x_bias is None else x + x_bias.to(x.dtype)
-    if keys is None:
-        total = residual + y
-    else:
-        total = torch.addcmul(residual, y, _keep(y, keys, site, p), value=1 / (1 - p))
-    out, mean, rstd = torch.native_layer_norm(
-        total.to(_norm_dtype(total)),
-        weight.shape,
-        weight.float(),
-        None if bias is None else bias.float(),
-        eps,
-    )
-    return out.to(x.dtype), total, torch.cat([mean, rstd]).view(2, len(x))
-
-
-def _backward_reference(
-    upstream: Tensor,
-    d_total: Tensor | None,
-    total: Tensor,
-    stats: Tensor,
-    weight: Tensor,
-    keys: Tensor | None,
-    site: int,
-    p: float,
-    biases: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, w, mean, rstd = _norm_dtype(total), weight.float(), stats[0, :, None], stats[1, :, None]
-    # The CPU's LayerNorm sums its weight's gradient in the values' dtype, so 16 bits would not do.
-    summed = dtype == torch.float32 and not biases
-    d, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
-        upstream.to(dtype), total.to(dtype), w.shape, mean, rstd, w, w, (True, summed, False)
-    )
-    d = d.to(total.dtype) if d_total is None else d.add_(d_total).to(total.dtype)
-    if not summed:
-        unit = total - mean.to(total.dtype)
-        d_weight = column_sums(unit.mul_(rstd.to(total.dtype)).mul_(upstream))
-    if keys is None:
-        dx = d.to(upstream.dtype, copy=True)
-    else:
-        dx = _keep(d, keys, site, p).mul_(d).mul_(1 / (1 - p)).to(upstream.dtype)
-    d_x_bias, d_bias = (column_sums(each if biases else each[:0]) for each in (dx, upstream))
-    return dx, d, torch.stack([d_x_bias, d_weight, d_bias])
-
-
-_forward = define(
+_forward_op = define(
     "dropout_add_layer_norm(Tensor x, Tensor residual, Tensor? x_bias, Tensor weight, Tensor? bias,"
     " Tensor? keys, int site, float p, float eps) -> (Tensor, Tensor, Tensor)",
-    triton=_forward_triton,
-    reference=_forward_reference,
-    fake=_forward_outputs,
+    _run_forward,
+    _forward_outputs,
 )
-_backward = define(
+_backward_op = define(
     "dropout_add_layer_norm_backward(Tensor upstream, Tensor? d_total, Tensor total, Tensor stats,"
-    " Tensor weight, Tensor? keys, int site, float p, bool biases) -> (Tensor, Tensor, Tensor)",
-    triton=_backward_triton,
-    reference=_backward_reference,
-    fake=lambda g, _d_total, x, stats, *_: (
+    " Tensor weight, Tensor? keys, int site, float p) -> (Tensor, Tensor, Tensor)",
+    _run_backward,
+    lambda g, _d_total, x, stats, *_: (
         g.new_empty(x.shape),
         x.new_empty(x.shape),
         stats.new_empty(3, x.shape[1]),
@@ -295,14 +292,13 @@ def _differentiate(
     total, *rest = ctx.saved_tensors
     if upstream is None:  # Only the total was used.
         upstream = torch.zeros_like(total, dtype=ctx.dtype)
-    biases = ctx.has_x_bias or ctx.has_bias
-    dx, d_residual, sums = _backward(upstream, d_total, total, *rest, ctx.site, ctx.p, biases)
+    dx, d_residual, sums = _backward_op(upstream, d_total, total, *rest, ctx.site, ctx.p)
     d_x_bias, d_weight, d_bias = sums.unbind()
     d_x_bias, d_bias = d_x_bias if ctx.has_x_bias else None, d_bias if ctx.has_bias else None
     return dx, d_residual, d_x_bias, d_weight, d_bias, None, None, None, None
 
 
-_apply = differentiable(_forward, _save, _differentiate)
+_apply = differentiable(_forward_op, _save, _differentiate)
 
 
 def dropout_add_layer_norm(

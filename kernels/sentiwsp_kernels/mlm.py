@@ -10,7 +10,6 @@ leaves their gradient, p - onehot(label), in their place.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,12 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _chunked
-from ._arguments import INTEGERS, check, check_reduction, check_rows, product_dtype
-from ._backend import cdiv, define, jit, launch, power_of_two, tl
+from ._arguments import INTEGERS, check, check_labels, check_reduction, check_rows, product_dtype
+from ._backend import Kernel, cdiv, define, form_for, jit, launch, power_of_two, tl
+from .products import add_outer_sum, linear, plus_linear
 
 # Every chunk adds to the gradient of the whole table, so a chunk needs about 1,000 rows of BERT's
 # vocabulary before its products outweigh that.
 _CPU_LOGITS = 2**25
+_ALIGNMENT = 64
 _BUCKET = 128  # The PyTorch sampler finds the bucket first, so it never sums along a whole row.
 
 
@@ -46,6 +47,7 @@ def _row_kernel(
     uniform: tl.tensor,
     losses: tl.tensor,
     samples: tl.tensor,
+    predictions: tl.tensor,
     vocabulary: tl.tensor,
     stride: tl.tensor,
     ignore_index: tl.tensor,
@@ -63,12 +65,17 @@ def _row_kernel(
 
     peak = tl.full((), -1e30, tl.float32)
     total = tl.zeros((), tl.float32)
+    best = tl.zeros((), tl.int32)
     for start in range(0, vocabulary, BLOCK):
         x = _load_logits(row, bias, start + tl.arange(0, BLOCK), vocabulary, stride)
         new_peak = tl.maximum(peak, tl.max(x))
+        if predictions is not None:
+            best = tl.where(new_peak > peak, start + tl.argmax(x, 0), best)
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
         peak = new_peak
     tl.store(losses + index, tl.where(counted, peak - target + tl.log(total), 0.0))
+    if predictions is not None:
+        tl.store(predictions + index, best)
     tl.debug_barrier()  # Every thread has read the label's logit before one overwrites it.
 
     draw = tl.load(uniform + index) * total
@@ -89,6 +96,14 @@ def _row_kernel(
     tl.store(samples + index, sample)
 
 
+def _rows_triton(logits: Tensor, *rest: Any) -> None:
+    *tensors, vocabulary, ignore_index, with_grads = rest
+    count, stride = logits.shape
+    options = {"BLOCK": min(power_of_two(stride), 4096), "num_warps": 8, "maxnreg": 128}
+    sizes = vocabulary, stride, ignore_index
+    launch(_row_kernel, (count,), logits, *tensors, *sizes, WITH_GRADS=with_grads, **options)
+
+
 def _draw(mass: Tensor, draw: Tensor) -> tuple[Tensor, Tensor]:
     """Where each row's running sum passes `draw`, and how far into that entry the draw falls."""
     running = mass.cumsum(1)
@@ -104,14 +119,16 @@ def _rows_reference(
     uniform: Tensor,
     losses: Tensor,
     samples: Tensor,
+    predictions: Tensor | None,
+    vocabulary: int,
     ignore_index: int,
     with_grads: bool,
 ) -> None:
-    count, vocabulary = logits.shape
+    count = len(logits)
     counted, safe = labels != ignore_index, labels.clamp(0, vocabulary - 1)[:, None].long()
     unknown = counted & (safe[:, 0] != labels)
-    if labels.is_cpu and unknown.any():
-        raise ValueError(f"labels holds {labels[unknown][0]}; expected 0 to {vocabulary - 1}")
+    if labels.is_cpu:
+        check_labels(labels, vocabulary, ignore_index)
     step = min(max(2**20 // vocabulary, 1), count) if logits.is_cpu else count  # Stay in cache.
     scratch = losses.new_empty(step, cdiv(vocabulary, _BUCKET) * _BUCKET)
     scratch[:, vocabulary:] = -torch.inf
@@ -122,6 +139,8 @@ def _rows_reference(
         x = padded[:, :vocabulary].copy_(logits[rows])
         if bias is not None:
             x += bias
+        if predictions is not None:
+            predictions[rows] = x.argmax(1)
         p = padded.softmax(1)
         # The largest probability gives the normaliser even where the label's own underflows.
         losses[rows] = x.amax(1) - x.gather(1, label)[:, 0] - p.amax(1).log()
@@ -139,123 +158,105 @@ def _rows_reference(
     losses.masked_fill_(~counted, 0).masked_fill_(unknown, torch.nan)
 
 
-def _by_chunks(
-    row_pass: Callable[..., None],
+# With `with_grads` it leaves the gradient of the logits in their place.
+_row_pass = Kernel(triton=_rows_triton, numba="mlm.row_pass", reference=_rows_reference)
+
+
+def _table_parts(weight: Tensor) -> list[slice]:
+    """cuBLAS has its fast kernels for aligned sizes, so the last few rows get products of their own."""
+    aligned = len(weight) // _ALIGNMENT * _ALIGNMENT
+    splits = 0 < aligned < len(weight) and form_for(weight.device) == "triton"
+    return [slice(aligned), slice(aligned, len(weight))] if splits else [slice(len(weight))]
+
+
+def score_rows(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """Makes the logits and takes the row pass, whose other arguments are `rest`. Returns what that
+    leaves in their place, which may have more columns than the vocabulary."""
+    *tensors, ignore_index, with_grads = rest
+    if len(parts := _table_parts(weight)) == 1:
+        logits = linear(hidden, weight)
+    else:
+        padding = -len(weight) % _ALIGNMENT
+        logits = hidden.new_empty(len(hidden), len(weight) + padding)
+        bias = None if bias is None else F.pad(bias, (0, padding))
+        for part in parts:
+            linear(hidden, weight[part], out=logits[:, part])
+    _row_pass(logits, bias, *tensors, len(weight), ignore_index, with_grads)
+    return logits
+
+
+def backward_products(
+    d_logits: Tensor,
     hidden: Tensor,
     weight: Tensor,
+    row_weights: Tensor,
+    d_weight: Tensor,
+    overwrite: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Adds to `d_weight`, and returns the gradients of `hidden` and the bias.
+
+    `row_weights` [rows, 1] is the gradient of each row's loss. A row with none must be finite.
+    """
+    first, *others = parts = _table_parts(weight)
+    d_hidden = linear(d_logits[:, first], weight[first].T)
+    for part in others:
+        d_hidden = plus_linear(d_hidden, d_logits[:, part], weight[part].T)
+    weighted = torch.mul(hidden, row_weights, out=torch.empty_like(hidden))
+    for part in parts:
+        add_outer_sum(d_weight[part], d_logits[:, part], weighted, overwrite)
+    d_bias = row_weights.new_empty(1, d_logits.shape[1])
+    add_outer_sum(d_bias, row_weights.to(hidden.dtype), d_logits, overwrite=True)
+    return d_hidden.mul_(row_weights), d_bias[0, : len(weight)]
+
+
+def _run(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
     labels: Tensor,
     uniform: Tensor,
     ignore_index: int,
+    predicts: bool,
     row_weights: Tensor | None,
     summed: bool,
     with_grads: bool,
 ) -> tuple[Tensor, ...]:
-    count, columns = len(hidden), len(weight)
+    count, dtype = len(hidden), _chunked.grad_dtype(hidden.dtype)
+    if form_for(hidden.device) != "triton":
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
     losses, samples = uniform.new_empty(count), uniform.new_empty(count, dtype=torch.int64)
-    d_hidden = hidden.new_empty(hidden.shape if with_grads else 0)
-    d_weight, d_bias = None, uniform.new_zeros(columns if with_grads else 0)
-    step = _chunked.chunk_rows(columns, hidden.device, _CPU_LOGITS)
-    buffer = hidden.new_empty(min(step, count), columns)
+    predictions = samples.new_empty(count if predicts else 0)
+    step = _chunked.chunk_rows(len(weight), hidden.device, _CPU_LOGITS)
+    d_hidden = hidden.new_empty(hidden.shape if with_grads else 0, dtype=dtype)
+    d_bias = uniform.new_zeros(len(weight) if with_grads else 0)
+    d_weight = _chunked.total_over_chunks(weight, count, step) if with_grads else d_hidden.clone()
     for start in range(0, count, step):
         rows = slice(start, start + step)
-        h = hidden[rows]
-        d_logits = torch.mm(h, weight.T, out=buffer[: len(h)])
-        row_pass(d_logits, labels[rows], uniform[rows], losses[rows], samples[rows])
-        if not with_grads:
-            continue
-        torch.mm(d_logits, weight, out=d_hidden[rows])
-        # An ignored row's gradient is zero, but zero times a NaN in its state would be NaN.
-        h = h.masked_fill(labels[rows, None] == ignore_index, 0)
-        if row_weights is None:
-            d_bias += d_logits.sum(0, dtype=torch.float32)
-        else:
-            w = row_weights[rows, None]
-            d_hidden[rows] *= w
-            d_bias += (w.T.to(h.dtype) @ d_logits)[0]
-            h = (h * w).to(h.dtype)
-        d_weight = _chunked.add_product(d_weight, d_logits.T, h)
-    if d_weight is None:
-        d_weight = weight.new_zeros(weight.shape if with_grads else 0)
-    return losses.sum() if summed else losses, samples, d_hidden, d_weight, d_bias
-
-
-def _triton(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    uniform: Tensor,
-    ignore_index: int,
-    row_weights: Tensor | None,
-    summed: bool,
-    with_grads: bool,
-) -> tuple[Tensor, ...]:
-    vocabulary, dtype = len(weight), _chunked.grad_dtype(hidden.dtype)
-    if padding := -vocabulary % 64:  # Unaligned rows keep cuBLAS off its fast kernels.
-        weight = F.pad(weight, (0, 0, 0, padding))
-        bias = None if bias is None else F.pad(bias, (0, padding))
-
-    def row_pass(logits: Tensor, *rest: Tensor) -> None:
-        launch(
-            _row_kernel,
-            (len(logits),),
-            logits,
-            bias,
-            *rest,
-            vocabulary,
-            len(weight),
-            ignore_index,
-            WITH_GRADS=with_grads,
-            BLOCK=min(power_of_two(len(weight)), 4096),
-            num_warps=8,
-            maxnreg=128,
+        outputs = losses[rows], samples[rows], predictions[rows] if predicts else None
+        options = ignore_index, with_grads
+        d_logits = score_rows(
+            hidden[rows], weight, bias, labels[rows], uniform[rows], *outputs, *options
         )
-
-    loss, samples, d_hidden, d_weight, d_bias = _by_chunks(
-        row_pass, hidden, weight, labels, uniform, ignore_index, row_weights, summed, with_grads
-    )
-    return loss, samples, d_hidden.to(dtype), d_weight[:vocabulary].to(dtype), d_bias[:vocabulary]
-
-
-def _reference(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    uniform: Tensor,
-    ignore_index: int,
-    row_weights: Tensor | None,
-    summed: bool,
-    with_grads: bool,
-) -> tuple[Tensor, ...]:
-    dtype = _chunked.grad_dtype(hidden.dtype)
-    bias = None if bias is None else bias.float()
-    if with_grads and row_weights is None:  # On a CPU a product sums bf16 rows faster than `sum`.
-        row_weights = torch.ones_like(uniform)
-
-    def row_pass(logits: Tensor, labels: Tensor, uniform: Tensor, *out: Tensor) -> None:
-        _rows_reference(logits, bias, labels, uniform, out[0], out[1], ignore_index, with_grads)
-
-    loss, samples, d_hidden, d_weight, d_bias = _by_chunks(
-        row_pass,
-        hidden.to(dtype),
-        weight.to(dtype),
-        labels,
-        uniform,
-        ignore_index,
-        row_weights,
-        summed,
-        with_grads,
-    )
-    return loss, samples, d_hidden, d_weight.to(dtype), d_bias
+        if with_grads:
+            # An ignored row's gradient is zero, but zero times a NaN in its state would be NaN.
+            h = hidden[rows].masked_fill(labels[rows, None] == ignore_index, 0)
+            each = torch.ones_like(losses[rows]) if row_weights is None else row_weights[rows]
+            d_hidden[rows], part = backward_products(
+                d_logits, h, weight, each[:, None], d_weight, overwrite=start == 0
+            )
+            d_bias += part
+        del d_logits  # The next chunk takes its memory.
+    gradients = d_hidden, d_weight.to(dtype), d_bias
+    return losses.sum() if summed else losses, samples, predictions, *gradients
 
 
 def _fake(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    rows, (*_, summed, with_grads) = hidden.shape[:1], rest
+    rows, (*_, predicts, _row_weights, summed, with_grads) = hidden.shape[:1], rest
     dtype = _chunked.grad_dtype(hidden.dtype)
     return (
         hidden.new_empty(() if summed else rows, dtype=torch.float32),
         hidden.new_empty(rows, dtype=torch.int64),
+        hidden.new_empty(rows if predicts else 0, dtype=torch.int64),
         hidden.new_empty(hidden.shape if with_grads else 0, dtype=dtype),
         hidden.new_empty(weight.shape if with_grads else 0, dtype=dtype),
         hidden.new_empty(weight.shape[0] if with_grads else 0, dtype=torch.float32),
@@ -264,11 +265,10 @@ def _fake(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 _op = define(
     "mlm_loss_and_sample(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, Tensor uniform,"
-    " int ignore_index, Tensor? row_weights, bool summed, bool with_grads)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    triton=_triton,
-    reference=_reference,
-    fake=_fake,
+    " int ignore_index, bool predicts, Tensor? row_weights, bool summed, bool with_grads)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run,
+    _fake,
 )
 _apply = _chunked.with_gradient(_op)
 
@@ -282,13 +282,15 @@ def mlm_loss_and_sample(
     ignore_index: int = -100,
     reduction: str = "mean",
     uniform: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    return_predictions: bool = False,
+) -> tuple[Tensor, ...]:
     """The fp32 cross-entropy of a vocabulary head, and one int64 id `[...]` drawn from each softmax.
 
     `hidden` is `[..., H]`, `weight` `[V, H]`, `bias` `[V]` or None, and `labels` `[...]`. An ignored
     position adds no loss but is still sampled, so select the masked positions first. Any other label
-    outside the vocabulary raises in the PyTorch implementation on a CPU, and elsewhere makes the loss NaN.
-    `uniform` `[...]`, in [0, 1], replaces the draws from torch's generator.
+    outside the vocabulary raises on a CPU, and makes the loss NaN on a GPU.
+    `uniform` `[...]`, in [0, 1], replaces the draws from torch's generator. `return_predictions`
+    adds the likeliest id `[...]`.
     """
     width, shape, device = check_rows("hidden", hidden), hidden.shape[:-1], hidden.device
     check_rows("weight", weight)
@@ -301,13 +303,14 @@ def mlm_loss_and_sample(
         uniform = torch.rand(shape, dtype=torch.float32, device=device)
     check("uniform", uniform, shape, device, (torch.float32,))
     dtype = product_dtype(hidden, weight)
-    loss, samples, *_ = _apply(
+    loss, samples, predictions, *_ = _apply(
         hidden.reshape(-1, width).to(dtype),
         weight.to(dtype),
         bias,
         labels.reshape(-1),
         uniform.reshape(-1),
         ignore_index,
+        return_predictions,
         None,
         reduction != "none",
         _chunked.wants_grads(reduction, hidden, weight, bias),
@@ -316,4 +319,4 @@ def mlm_loss_and_sample(
         loss = loss.view(shape)
     elif reduction == "mean":
         loss = loss / (labels != ignore_index).sum().clamp_min(1)
-    return loss, samples.view(shape)
+    return loss, samples.view(shape), *([predictions.view(shape)] if return_predictions else [])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,11 +14,11 @@ from .rtd import rtd_loss
 
 
 class RTDLoss(nn.Module):
-    """`rtd_loss` with its reduction set."""
+    """`rtd_loss` with its options set."""
 
-    def __init__(self, reduction: str = "mean") -> None:
+    def __init__(self, reduction: str = "mean", *, return_predictions: bool = False) -> None:
         super().__init__()
-        self.reduction = reduction
+        self.reduction, self.return_predictions = reduction, return_predictions
 
     def forward(
         self,
@@ -26,22 +27,39 @@ class RTDLoss(nn.Module):
         bias: Tensor,
         replaced: Tensor,
         mask: Tensor | None = None,
-    ) -> Tensor:
-        return rtd_loss(hidden, weight, bias, replaced, mask=mask, reduction=self.reduction)
+    ) -> Any:
+        return rtd_loss(
+            hidden,
+            weight,
+            bias,
+            replaced,
+            mask=mask,
+            reduction=self.reduction,
+            return_predictions=self.return_predictions,
+        )
 
 
 class MLMLossAndSample(nn.Module):
     """`mlm_loss_and_sample` with its options set."""
 
-    def __init__(self, ignore_index: int = -100, reduction: str = "mean") -> None:
+    def __init__(
+        self, ignore_index: int = -100, reduction: str = "mean", *, return_predictions: bool = False
+    ) -> None:
         super().__init__()
         self.ignore_index, self.reduction = ignore_index, reduction
+        self.return_predictions = return_predictions
 
     def forward(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         return mlm_loss_and_sample(
-            hidden, weight, bias, labels, ignore_index=self.ignore_index, reduction=self.reduction
+            hidden,
+            weight,
+            bias,
+            labels,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            return_predictions=self.return_predictions,
         )
 
 
@@ -57,6 +75,7 @@ class InfoNCELoss(nn.Module):
         similarity: str = "cosine",
         symmetric: bool = False,
         gather: bool = False,
+        return_predictions: bool = False,
     ) -> None:
         super().__init__()
         if not temperature > 0:
@@ -67,6 +86,7 @@ class InfoNCELoss(nn.Module):
         )
         self.reduction, self.similarity = reduction, similarity
         self.symmetric, self.gather = symmetric, gather
+        self.return_predictions = return_predictions
 
     @property
     def temperature(self) -> float | Tensor:
@@ -79,7 +99,7 @@ class InfoNCELoss(nn.Module):
         negatives: Tensor | None = None,
         positive_ids: Tensor | None = None,
         negative_ids: Tensor | None = None,
-    ) -> Tensor:
+    ) -> Any:
         return info_nce(
             queries,
             positives,
@@ -91,4 +111,5 @@ class InfoNCELoss(nn.Module):
             gather=self.gather,
             positive_ids=positive_ids,
             negative_ids=negative_ids,
+            return_predictions=self.return_predictions,
         )

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import check, check_rows
-from ._backend import cdiv, define, differentiable, jit, launch, row_tile, tl
+from ._backend import Kernel, cdiv, define, differentiable, jit, launch, row_tile, tl
 
 
 @jit
@@ -24,6 +24,7 @@ def _kernel(
     out: tl.tensor,
     count: tl.tensor,
     sign: tl.tensor,
+    IN_PLACE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
@@ -33,10 +34,12 @@ def _kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)
     tile = (rows < count)[:, None] & (columns < HALF)[None, :]
+    turns = (rows // HEADS % 3 < 2)[:, None]
+    if IN_PLACE:
+        tile &= turns
     at = rows[:, None] * (2 * HALF) + columns[None, :]
     a = tl.load(qkv + at, tile, 0.0).to(tl.float32)
     b = tl.load(qkv + at + HALF, tile, 0.0).to(tl.float32)
-    turns = (rows // HEADS % 3 < 2)[:, None]
     angle = angles + (rows // (3 * HEADS))[:, None] * (2 * HALF) + columns[None, :]
     cos = tl.load(angle, tile & turns, 0.0).to(tl.float32)
     sin = tl.load(angle + HALF, tile & turns, 0.0).to(tl.float32) * sign
@@ -44,30 +47,35 @@ def _kernel(
     tl.store(out + at + HALF, tl.where(turns, b * cos + a * sin, b), tile)
 
 
-def _triton(qkv: Tensor, angles: Tensor, sign: float) -> Tensor:
+def _triton(qkv: Tensor, angles: Tensor, out: Tensor, sign: float) -> None:
     tokens, _, heads, dim = qkv.shape
-    out, count, tile = torch.empty_like(qkv), 3 * tokens * heads, row_tile(dim // 2, 1024)
-    grid = (cdiv(count, tile["ROWS"]),)
-    launch(_kernel, grid, qkv, angles, out, count, sign, HEADS=heads, HALF=dim // 2, **tile)
-    return out
+    count, tile = 3 * tokens * heads, row_tile(dim // 2, 1024)
+    grid, sizes = (cdiv(count, tile["ROWS"]),), {"HEADS": heads, "HALF": dim // 2}
+    launch(_kernel, grid, qkv, angles, out, count, sign, IN_PLACE=out is qkv, **sizes, **tile)
 
 
-def _reference(qkv: Tensor, angles: Tensor, sign: float) -> Tensor:
+def _reference(qkv: Tensor, angles: Tensor, out: Tensor, sign: float) -> None:
     cos, sin = angles.to(qkv.dtype)[:, None, None].unbind(3)
-    out = torch.empty_like(qkv)
-    torch.mul(qkv[:, :2], torch.cat([cos, cos], 3), out=out[:, :2])
-    (a, b), (first, second) = qkv[:, :2].chunk(2, 3), out[:, :2].chunk(2, 3)
+    turned = qkv[:, :2] * torch.cat([cos, cos], 3)
+    (a, b), (first, second) = qkv[:, :2].chunk(2, 3), turned.chunk(2, 3)
     first.addcmul_(b, sin, value=-sign)
     second.addcmul_(a, sin, value=sign)
-    out[:, 2] = qkv[:, 2]
+    out[:, :2], out[:, 2] = turned, qkv[:, 2]
+
+
+# `out` may be `qkv`. A `sign` of -1 turns the other way.
+rotate = Kernel(triton=_triton, numba="rotary.rotate", reference=_reference)
+
+
+def _run(qkv: Tensor, angles: Tensor, sign: float) -> Tensor:
+    rotate(qkv, angles, out := torch.empty_like(qkv), sign)
     return out
 
 
 _op = define(
     "rotary_embedding(Tensor qkv, Tensor angles, float sign) -> Tensor",
-    triton=_triton,
-    reference=_reference,
-    fake=lambda qkv, *_: qkv.new_empty(qkv.shape),
+    _run,
+    lambda qkv, *_: qkv.new_empty(qkv.shape),
 )
 
 

@@ -7,16 +7,19 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import parity, publish, quality, tables
+from benchmarks import builds, parity, publish, quality, tables
 from benchmarks.__main__ import main
 from benchmarks.measure import ENGINE, PADDED, STOCK, Case, Runner, measure
 from benchmarks.options import SPEED, parse_options
 from benchmarks.tasks import write_corpus
 from benchmarks.workload import Workload
+from engine.config.topics import Compute
 from engine.errors import UserError
 from engine.runtime.backend import Backend
 
 from ..support import assert_close
+
+CPU = Compute(device="cpu")
 
 
 def contender(result, backend):
@@ -26,13 +29,13 @@ def contender(result, backend):
 def test_a_baseline_that_fails_or_differs_is_listed_with_the_reason():
     values = {ENGINE: 1, "same": 1, "broken": 0, "other": 2}
     case = Case("case", "rows", {name: partial(contender, value) for name, value in values.items()})
-    results = measure(case, "cpu", 2)
+    results = measure(case, CPU, 2)
     assert results["same"]["rounds"] == 2 and results["broken"] == {"failed": "division by zero"}
     stored = {"benchmark": "b", "name": "case", "unit": "rows", "flops": 0, "results": results}
     assert "not run: its result differs by 0.5" in tables.markdown(tables.speed_rows([stored], 1))
     with pytest.raises(UserError, match="was not timed against other"):
         measure(
-            replace(case, contenders={n: case.contenders[n] for n in (ENGINE, "other")}), "cpu", 1
+            replace(case, contenders={n: case.contenders[n] for n in (ENGINE, "other")}), CPU, 1
         )
 
 
@@ -97,7 +100,7 @@ def test_results_go_to_json_with_the_machine(tmp_path, capsys, monkeypatch):
     stored = json.loads((tmp_path / "a.json").read_text())
     assert "torch" in stored["machine"]["versions"] and stored["machine"]["hardware"]
     *rungs, graphs = stored["cases"][0]["results"].values()
-    assert len(rungs) == 14 and all("rate" in rung for rung in rungs) and "failed" in graphs
+    assert len(rungs) == 15 and all("rate" in rung for rung in rungs) and "failed" in graphs
     assert "not run: needs a GPU" in capsys.readouterr().out
 
 
@@ -171,3 +174,27 @@ def test_a_fine_tune_is_compared_with_trainers(models, reviews, tmp_path, capsys
     (result,) = json.loads(stored.read_text())["parity"]
     assert result["train"] == 40 and len(result["engine"]) == len(result["Trainer"]) == 2
     assert capsys.readouterr().out.splitlines()[-1].count("±") == 2
+
+
+def test_the_counts_of_a_gpu_step(capsys):
+    pytest.importorskip("triton")
+    main(["counts", "--quick", "--preset=tiny", "--device=cpu"])
+    rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[2:]]
+    found = {what.strip(): count.strip() for what, count, _ in rows}
+    assert found["sentence step: launches outside its graphs"] == "0"
+    assert found["info_nce, batch 1,024: launches"] == "3"
+    assert found["rtd_loss with a masked mean: launches"] == "4"
+
+
+@pytest.mark.parametrize(
+    ("registers", "shared", "warps", "expected"),
+    [
+        (128, 0, 4, 0.25),
+        (129, 0, 4, 0.1875),
+        (32, 0, 8, 1),
+        (32, 60_000, 4, 0.125),
+        (16, 0, 1, 0.5),
+    ],
+)
+def test_occupancy_by_each_of_its_limits(registers, shared, warps, expected):
+    assert builds.occupancy(registers, shared, warps, 80) == expected

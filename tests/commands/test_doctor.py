@@ -29,5 +29,5 @@ def test_the_doctor_fails_on_a_mismatch(monkeypatch):
 def test_on_an_fp32_cpu_an_op_is_not_compared_with_itself(monkeypatch, capsys):
     monkeypatch.setattr(_chunked, "scaled", lambda values, scale: -values * scale)
     with pytest.raises(UserError, match=r"^mlm_loss_and_sample, info_nce did not match"):
-        doctor.main(["--device=cpu", "--precision=fp32"])
+        doctor.main(["--device=cpu", "--precision=fp32", "--kernels=reference"])
     assert "skipped  word step" in capsys.readouterr().out

@@ -16,7 +16,7 @@ from scripts.gpu_check import Step
 from ..support import ROOT, python
 
 # A bare GPU machine has torch and transformers, but none of these.
-LACKING = ("faiss", "nltk", "datasets", "openpyxl", "pydantic", "tomli_w", "defusedxml")
+LACKING = ("faiss", "numba", "nltk", "datasets", "openpyxl", "pydantic", "tomli_w", "defusedxml")
 
 
 def program(folder, name, script):

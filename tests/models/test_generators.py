@@ -8,10 +8,10 @@ import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.on_meta import TritonOnMeta
 from engine.errors import UserError
 from sentiwsp_kernels import mlm_loss_and_sample
 
-from ..ops.on_meta import TritonOnMeta
 from ..support import assert_close, loop_of, run
 from .test_checkpoints import load_whole
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,12 +61,11 @@ def test_saving_memory_keeps_the_gradient(name, flags, models):
 def test_a_pass_drops_the_same_values_each_time_and_none_without_keys(flags, models):
     phase = loop_of(f"{flags['sentence']} --model {models}/mpnet").phase
     batch = phase.backend.put(phase.batch(0).passes[0])
+    embed = partial(phase.model.pooled, dtype=phase.backend.dtype)
     plain = {name: values for name, values in batch.items() if name != "keys"}
-    assert phase.embed(batch).equal(phase.embed(batch))
-    assert not phase.embed(batch).equal(phase.embed(batch | {"keys": batch["keys"] + 1}))
-    assert phase.embed(plain).equal(phase.embed(plain)) and not phase.embed(plain).equal(
-        phase.embed(batch)
-    )
+    assert embed(batch).equal(embed(batch))
+    assert not embed(batch).equal(embed(batch | {"keys": batch["keys"] + 1}))
+    assert embed(plain).equal(embed(plain)) and not embed(plain).equal(embed(batch))
 
 
 def test_it_turns_cuda_graphs_off_and_says_so(flags, models):

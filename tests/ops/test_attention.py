@@ -1,4 +1,4 @@
-"""Attention on long sequences, within a window, and with several sequences to a row."""
+"""Attention on long sequences and within a window."""
 
 import pytest
 import torch
@@ -33,7 +33,8 @@ def test_a_window_across_tiles(window, dropout, device):
     dropout=st.sampled_from([0, 0.3]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_the_pytorch_tiles_and_shared_rows(lengths, window, dropout, dtype):
+@pytest.mark.parametrize("form", ["reference", "numba"], indirect=True)
+def test_the_tiles_on_a_cpu(form, lengths, window, dropout, dtype):
     torch.manual_seed(sum(lengths))
     with pytest.MonkeyPatch.context() as patch:  # So that these lengths count as long.
         patch.setattr(_attention_reference, "_TILE", 16)

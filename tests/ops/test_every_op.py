@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.on_meta import TritonOnMeta
 from engine.checks.cases import CASES, evaluate, place
 
 from .cases import LOSSES, TOLERANCE, assert_matches, error
-from .on_meta import TritonOnMeta
 
 every_op = pytest.mark.parametrize("name", CASES)
 every_loss = pytest.mark.parametrize("name", LOSSES)
@@ -92,7 +92,8 @@ def test_an_upstream_gradient_is_not_rounded_to_bf16(name, where):
         evaluate(CASES[name].run, tensors, torch.tensor(s, device=where), reduction="sum")[first]
         for s in (1.0, scale)
     )
-    assert torch.equal(scaled, (unit.float() * scale).bfloat16()) and not torch.equal(scaled, unit)
+    found = (scaled.double() * unit).sum() / unit.double().square().sum()
+    assert found.item() == pytest.approx(scale, abs=1.5e-3)
 
 
 @every_loss

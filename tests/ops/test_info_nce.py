@@ -1,22 +1,29 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
+from benchmarks.on_meta import TritonOnMeta
 from engine.checks.cases import CASES, evaluate, info_nce_formula, normal, place
 from sentiwsp_kernels import InfoNCELoss, info_nce
 
 from .cases import assert_matches, error
-from .on_meta import TritonOnMeta
 
 CASE = CASES["info_nce"]
+
+
+def in_chunks_of(rows, monkeypatch):
+    """Makes a small batch take the way of a large one."""
+    monkeypatch.setattr("sentiwsp_kernels._chunked.chunk_rows", lambda *_: rows)
+    monkeypatch.setattr("sentiwsp_kernels._info_nce_fused.suits", lambda *_: False)
 
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot"])
 @pytest.mark.parametrize("symmetric", [False, True])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_options_with_repeats_over_several_chunks(
-    similarity, symmetric, reduction, device, monkeypatch
-):
-    monkeypatch.setattr("sentiwsp_kernels._chunked.chunk_rows", lambda *_: 24)
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_options_with_repeats(similarity, symmetric, reduction, in_chunks, device, monkeypatch):
+    if in_chunks:
+        in_chunks_of(24, monkeypatch)
     ids = {"positive_ids": torch.randint(6, (35,)), "negative_ids": torch.randint(6, (35, 2))}
     options = {"similarity": similarity, "symmetric": symmetric, "reduction": reduction}
     assert_matches(CASE, place(CASE.make(35, 12) | ids, device), **options)
@@ -59,6 +66,7 @@ def test_the_module_learns_its_temperature():
 
 
 def test_more_tiles_than_the_loss_kernel_holds_at_once(device, monkeypatch):
+    in_chunks_of(128, monkeypatch)
     monkeypatch.setattr("sentiwsp_kernels._info_nce._BLOCK", 2)
     tensors = normal(queries=(34, 8), positives=(34, 8), negatives=(34, 3, 8))
     assert_matches(CASE, place(tensors, device))
@@ -89,3 +97,38 @@ def test_millions_of_candidates():
 def test_the_larger_tiles(rows, dtype):
     tensors = place(CASE.make(rows, 768), "cuda", dtype)
     assert_matches(CASE, tensors, 1e-4 if dtype == torch.float32 else 3e-2, reduction="sum")
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "dot"])
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_predictions_are_the_best_candidates_that_count(similarity, in_chunks, device, monkeypatch):
+    if in_chunks:
+        in_chunks_of(24, monkeypatch)
+    tensors, ids = CASE.make(35, 12), torch.randint(20, (35, 3))
+    del tensors["temperature"]
+    queries, pool = tensors["queries"], torch.cat([tensors["positives"], *tensors["negatives"]])
+    scores = queries @ (F.normalize(pool) if similarity == "cosine" else pool).T
+    repeats = ids[:, :1] == torch.cat([ids[:, 0], ids[:, 1:].flatten()])
+    expected = scores.masked_fill(repeats.fill_diagonal_(False), -torch.inf).argmax(1)
+    tensors = place(tensors | {"positive_ids": ids[:, 0], "negative_ids": ids[:, 1:]}, device)
+    loss, predictions = InfoNCELoss(similarity=similarity, return_predictions=True)(**tensors)
+    assert torch.equal(predictions.cpu(), expected)
+    assert torch.equal(loss, info_nce(**tensors, similarity=similarity))
+
+
+def test_collapsed_vectors_are_not_all_called_right(device):
+    same = torch.ones(40, 8, device=device)
+    assert not info_nce(same, same, return_predictions=True)[1].any()
+
+
+def test_a_usual_batch_on_a_gpu_stores_no_scores():
+    pytest.importorskip("triton")
+    queries = torch.empty(1024, 64, device="meta", requires_grad=True)
+    with TritonOnMeta() as recorded:
+        info_nce(queries, queries).backward()
+    held = [a for launch in recorded.launches for a in launch.args if torch.is_tensor(a)]
+    assert max(each.numel() for each in held) == queries.numel()
+
+
+def test_vectors_wider_than_a_slice_of_their_gradient(device):
+    assert_matches(CASE, place(CASE.make(33, 150), device), reduction="none")

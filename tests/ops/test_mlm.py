@@ -80,7 +80,7 @@ def test_samples_follow_the_softmax_and_the_seed():
 @pytest.mark.parametrize("label", [-1, 301, 2**40])
 def test_a_label_out_of_range_is_never_a_number(label, form, device):
     tensors = place(make_mlm(3, 8) | {"labels": torch.tensor([0, label, 1])}, device)
-    if form == "reference":
+    if form != "triton":
         with pytest.raises(ValueError, match="labels"):
             mlm_loss_and_sample(**tensors)
     else:
@@ -97,3 +97,11 @@ def test_more_than_two_billion_logits():
         error(losses[-40:], mlm_formula(**place(last, "cpu", torch.float64), reduction="none"))
         < 1e-2
     )
+
+
+def test_predictions_are_the_first_of_the_likeliest_ids(device):
+    tensors = make_mlm(6, 8, 9000)
+    tensors["hidden"][0], tensors["bias"][[4200, 8500]] = 0, 4.5
+    expected = (tensors["hidden"] @ tensors["weight"].T + tensors["bias"]).argmax(1)
+    _, _, predictions = MLMLossAndSample(return_predictions=True)(**place(tensors, device))
+    assert torch.equal(predictions.cpu(), expected) and expected[0] == 4200

@@ -21,3 +21,11 @@ def test_logits_and_no_mask(device):
     assert error(logits, tensors["hidden"] @ tensors["weight"][0] + tensors["bias"]) < 1e-5
     assert error(loss, rtd_formula(**tensors, mask=everywhere)) < 1e-5
     assert torch.equal(RTDLoss()(**tensors), loss)
+
+
+def test_predictions_are_the_signs_of_the_logits(device):
+    tensors = place(CASE.make(40, 8), device)
+    expected = tensors["hidden"] @ tensors["weight"][0] + tensors["bias"] > 0
+    assert torch.equal(RTDLoss(return_predictions=True)(**tensors)[1], expected)
+    _, logits, predictions = rtd_loss(**tensors, return_logits=True, return_predictions=True)
+    assert torch.equal(predictions, logits > 0)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.on_meta import TritonOnMeta
 from engine.runtime.backend import Backend
 from engine.runtime.graphs import shapes
 
 from ..conftest import CUDA
-from ..ops.on_meta import TritonOnMeta
 from ..support import assert_close, gradients, loop_of, run, weights
 
 STEPS = [
@@ -142,3 +142,18 @@ def test_a_gpu_run_resumes_to_the_same_bits(phase, flags, tmp_path):
     max((tmp_path / "checkpoints").iterdir()).unlink()
     assert "resuming from step" in run(given, tmp_path)
     assert torch.equal(weights(tmp_path), whole)
+
+
+@pytest.mark.parametrize("phase", ["word --head-steps 1", "sentence", "modern finetune"])
+def test_gradients_kept_in_bf16_give_the_update_of_widened_ones(phase, flags):
+    name, dashes, extra = phase.partition(" --")
+    kept, widened = (loop_of(f"{flags[name]} {dashes}{extra} --precision bf16") for _ in range(2))
+    for step in range(2):
+        _, norm = kept.update(kept.phase.batch(step), step)
+        widened.phase.train(widened.phase.batch(step))
+        assert_close(norm, widened.optimizer.step(widened.phase.lr(step), step + 1), 1e-3)
+        assert not kept.optimizer.grads.any()
+    for ours, theirs in zip(
+        *(each.phase.model.parameters() for each in (kept, widened)), strict=True
+    ):
+        assert_close(ours, theirs, 1e-3)

@@ -63,7 +63,8 @@ def test_the_triton_launchers_freeze_nothing(phase, flags, graphed, monkeypatch)
     given = f"{flags[phase]} --batch-size 2 --max-length 8 --steps {2 if phase == 'word' else 0}"
     backend = replace(graphed, dtype=torch.float32)
     replayed, eager = (trained(given, replace(backend, graphs=on)) for on in (True, False))
-    assert len(replayed.phase.graphs) == 1 and replayed.phase.steps == 2
+    # The sentence phase's loss has a graph of its own.
+    assert len(replayed.phase.graphs) == (1 if phase == "word" else 2) and replayed.phase.steps == 2
     assert_close(weights(replayed), weights(eager), 1e-6)
 
 

@@ -5,6 +5,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,11 +17,24 @@ from hypothesis import strategies as st
 
 from engine.checks.cases import info_nce_formula
 from engine.mining import Refresher
+from engine.models.block import Block
+from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 from engine.runtime.ranks import Ranks
 from sentiwsp_kernels import info_nce
 
-from ..support import FORKS, ROOT, assert_close, metrics, run, start, status, summary, weights
+from ..support import (
+    FORKS,
+    ROOT,
+    assert_close,
+    loop_of,
+    metrics,
+    run,
+    start,
+    status,
+    summary,
+    weights,
+)
 
 EXACT = "--precision fp32 --log-every 1 --save-every 1"
 
@@ -47,6 +61,7 @@ def assert_same_training(a, b):
     [
         ("word", ""),
         ("word", "--batch-size 1"),
+        ("word", "--head-steps 2 --micro-batch-size 2 --weight-decay 0"),
         ("sentence", "--micro-batch-size 5"),
         ("finetune", ""),
         ("bilstm", ""),
@@ -60,6 +75,44 @@ def test_two_ranks_train_like_one(phase, extra, flags, tmp_path):
     assert_same_training(tmp_path / "two", tmp_path / "one")
     assert summary(tmp_path / "two").get("valid") == summary(tmp_path / "one").get("valid")
     assert (tmp_path / "two.log").read_text().count("ranks: 2") == 1
+
+
+def watch_the_traffic(environment):
+    os.environ.update(environment)
+    backend = replace(Backend.choose("cpu", "fp32"), ranks=Ranks.join(torch.device("cpu")))
+    given = "--phase word --from-scratch --preset small --batch-size 6 --max-length 8"
+    loop, events = loop_of(given, replace(backend, micro_batch_size=1)), []
+
+    def noting(event, function):
+        return lambda *args, **options: events.append(event) or function(*args, **options)
+
+    Block.backward = noting("b", Block.backward)
+    dist.reduce_scatter_tensor = noting("S", dist.reduce_scatter_tensor)
+    loop.step(0)
+    passes = len(loop.phase.batch(0).passes)
+    assert passes > 1 and "".join(events) == "b" * 24 * (passes - 1) + "bbbbS" * 6 + "S"
+    assert loop.optimizer._moments.numel() * 3 == 2 * loop.optimizer.grads.numel()
+    weights = torch.cat([weight.detach().flatten() for weight in loop.phase.model.parameters()])
+    assert_close(backend.ranks.sum(weights.clone()) / 3, weights, 1e-7)
+
+
+def test_buckets_go_out_during_the_last_backward_pass_and_each_rank_holds_a_shard():
+    three = [FORKS.Process(target=watch_the_traffic, args=(rank,)) for rank in ranks_of(3)]
+    for process in three:
+        process.start()
+    assert [status(process) for process in three] == [0, 0, 0]
+
+
+def test_ranks_resume_to_the_same_bits_in_bf16(flags, tmp_path):
+    chosen = f"{flags['finetune']} --precision bf16 --save-every 3 --layer-decay 0.9"
+    ended = []
+    for _ in range(2):
+        both = [start(chosen, tmp_path / "run", **rank) for rank in ranks_of(2)]
+        assert [status(process) for process in both] == [0, 0]
+        ended.append(weights(tmp_path / "run"))
+        (tmp_path / "run/summary.json").unlink()
+        max((tmp_path / "run/checkpoints").iterdir()).unlink()
+    assert "resuming from step" in (tmp_path / "run.log").read_text() and torch.equal(*ended)
 
 
 def die_at(number):
@@ -134,6 +187,9 @@ def use_as_a_library(environment):
     expected = torch.autograd.grad(info_nce_formula(*whole, **ids, symmetric=True), whole)
     for ours, theirs in zip(torch.autograd.grad(loss, whole), expected, strict=True):
         assert_close(ours[mine] / 2, theirs[mine])
+
+    _, best = info_nce(whole[0][mine], whole[0][mine], gather=True, return_predictions=True)
+    assert best.tolist() == list(range(5))
 
     corpus, results = torch.randn(256, 8), []
     for distributed in (False, True):

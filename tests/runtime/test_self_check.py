@@ -9,12 +9,11 @@ from engine.checks import step
 from engine.checks.step import check_run
 from engine.errors import UserError
 from engine.mining import search
-from engine.models import layers
 from engine.phases.word import WordPhase
 from engine.runtime import optimizer
 from engine.runtime.graphs import Graphs
 from engine.runtime.ranks import Ranks
-from sentiwsp_kernels import adamw, gelu, mlm
+from sentiwsp_kernels import adamw, gelu, mlm, products
 
 from ..support import ROOT, loop_of, python, run, weights
 
@@ -22,9 +21,10 @@ from ..support import ROOT, loop_of, python, run, weights
 @pytest.mark.parametrize("phase", ["word", "sentence", "finetune", "bilstm"])
 def test_a_sound_run_passes_and_is_left_as_it_was(phase, flags, graphed):
     loop = loop_of(flags[phase], graphed)
-    before = {name: tensor.clone() for name, tensor in loop.optimizer.state().items()}
+    with loop.optimizer.state() as state:
+        before = {name: tensor.clone() for name, tensor in state.items()}
     assert "a replayed graph matches" in check_run(loop)
-    assert all(torch.equal(before[name], now) for name, now in loop.optimizer.state().items())
+    assert all(torch.equal(before[name], now) for name, now in state.items())
     assert not loop.optimizer.grads.any() and loop.phase.backend == graphed
 
 
@@ -70,10 +70,10 @@ def test_a_frozen_host_value_names_the_graphs(flags, graphed, monkeypatch):
     assert "within" in check_run(loop_of(flags["word"], replace(graphed, graphs=False)))
 
 
-def test_a_negated_gradient_of_the_copies_stops_the_run(flags, tmp_path, monkeypatch):
-    backward = layers._Bf16Copy.backward
-    monkeypatch.setattr(layers._Bf16Copy, "backward", lambda ctx, grad: backward(ctx, -grad))
-    given = f"{flags['word']} --self-check on --precision"
+def test_a_negated_gradient_of_the_bf16_products_stops_the_run(flags, tmp_path, monkeypatch):
+    add = products.accumulate
+    monkeypatch.setattr(products, "accumulate", lambda total, x, *rest: add(total, -x, *rest))
+    given = f"{flags['word']} --kernels reference --self-check on --precision"
     with pytest.raises(UserError, match=r"in bf16: the gradient of \S+weight .*--precision fp32"):
         run(f"{given} bf16", tmp_path / "run")
     assert not (tmp_path / "run").exists() and "done" in run(f"{given} fp32", tmp_path / "run")

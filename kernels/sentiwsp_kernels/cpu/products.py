@@ -1,0 +1,47 @@
+"""A linear layer's products on a CPU, through oneDNN. `products.py` one level up has their formulas.
+
+PyTorch would give fp32 products to MKL, which runs at half of oneDNN's speed on AMD's recent cores.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .packing import packed
+from .sums import accumulate, add_halves
+from .transposing import transposed
+
+_ROWS_TO_PACK, _ROWS_TO_HALVE = 256, 512  # With fewer, neither pays.
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    result = _product(x, packed(weight) if x.shape[0] >= _ROWS_TO_PACK else weight, bias)
+    return result if out is None else out.copy_(result)
+
+
+def plus_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    accumulate(total, linear(x, weight, None, None), None, False)  # oneDNN's own sum is slower.
+    return total
+
+
+def add_outer_sum(total: Tensor, a: Tensor, b: Tensor, overwrite: bool) -> None:
+    rows, width = a.shape
+    if a.dtype == torch.float32:
+        # oneDNN needs the first factor's rows in one piece, so the narrower one is turned.
+        if width <= b.shape[1]:
+            accumulate(total, _product(transposed(a), b.T), None, overwrite)
+        else:
+            transposed(_product(transposed(b), a.T), total, adds=not overwrite)
+    elif rows >= max(_ROWS_TO_HALVE, width // 8) and rows % 2 == 0:
+        # Both factors have to be packed. Given each half of the rows apart, threads share that work.
+        halves = torch.bmm(a.view(2, rows // 2, -1).mT, b.view(2, rows // 2, -1))
+        add_halves(total, halves, overwrite)
+    elif total.dtype == a.dtype:
+        total.addmm_(a.T, b, beta=int(not overwrite))
+    else:
+        accumulate(total, a.T @ b, None, overwrite)
