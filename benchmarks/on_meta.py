@@ -98,7 +98,7 @@ class TritonOnMeta(TorchDispatchMode):
         name = kernel_name(kernel)
         if name == "embedding._kernel":
             args = (args[3],) * 3
-        elif name == "mlm._row_kernel":  # It overwrites its logits.
+        elif name == "_mlm_rows._row_kernel":  # It overwrites its logits.
             args = (args[0], *args)
         self.work.append(Work(name, _bytes(args)))
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sentiwsp_kernels import attention, gelu, layer_norm
+from sentiwsp_kernels import attention, form_for, gelu, layer_norm
 from sentiwsp_kernels.dropout import drop
 from sentiwsp_kernels.geglu import backward as geglu_backward
 from sentiwsp_kernels.geglu import forward as geglu_forward
@@ -46,7 +46,7 @@ class Context:
 
 
 class Norm(NamedTuple):
-    """What an `add_and_norm` keeps."""
+    """What a LayerNorm with its dropout keeps for the backward pass."""
 
     total: Tensor
     stats: Tensor
@@ -68,7 +68,9 @@ class Saved:
     first_norm: Norm
     middle: Tensor
     up: Tensor
-    activated: Tensor
+    activated: (
+        Tensor | None
+    )  # Only a GPU keeps it. A CPU computes it again faster than it could fetch it.
     second_norm: Norm
 
 
@@ -127,7 +129,17 @@ class Block(nn.Module):
             residual, y, self.down, self.norm_after_mlp, out, *mask
         )
         first_half = x, qkv, attended, log_sums, picked, keys, first_norm
-        return out, residual, Saved(*first_half, middle, up, activated, second_norm)
+        return (
+            out,
+            residual,
+            Saved(
+                *first_half,
+                middle,
+                up,
+                activated if form_for(x.device) == "triton" else None,
+                second_norm,
+            ),
+        )
 
     def backward(
         self,
@@ -138,13 +150,16 @@ class Block(nn.Module):
         gradients: Gradients,
     ) -> Upstream:
         """Returns the gradients of its inputs. It uses `saved` up."""
-        shape, dtype, rate = self.shape, saved.x.dtype, context.rates.activation
+        shape, dtype = self.shape, saved.x.dtype
+
+        def to_weight(name: str, d_out: Tensor, x: Tensor) -> None:
+            batched = len(stacks.layers) > 1 and name != "qkv"
+            gradients.of_matrix(getattr(self, name).weight, d_out, x, name if batched else None)
 
         def to_input(name: str, d_out: Tensor, x: Tensor, d_sum: Tensor | None = None) -> Upstream:
             """Back through one product. `d_sum` is the gradient that went round it, if any."""
+            to_weight(name, d_out, x)
             weight = getattr(self, name).weight
-            batched = len(stacks.layers) > 1 and name != "qkv"
-            gradients.of_matrix(weight, d_out, x, name if batched else None)
             if d_sum is None or shape.prenorm:
                 return linear(d_out, copy_of(weight, dtype).T), d_sum
             return plus_linear(d_sum, d_out, copy_of(weight, dtype).T), None
@@ -164,18 +179,11 @@ class Block(nn.Module):
             return d_out, d_sum
 
         d_out, d_sum = to_sum(saved.second_norm, self.down, self.norm_after_mlp, "d_down")
-        d_activated, _ = to_input("down", d_out, saved.activated)
-        if rate:
-            drop(d_activated, saved.keys, d_activated, self.site + 2, rate)
-        d_up = saved.up
-        if shape.gated:
-            geglu_backward(saved.up, d_activated, d_up)
-        else:
-            programs = gelu.bias_sums(saved.x, shape.inner)
-            partial = gradients.partial("up", shape.layers, programs, gradient_of(self.up.bias))
-            gelu.backward(saved.up, self.up.bias, d_activated, d_up, partial)
-        del d_activated
-        upstream = to_input("up", d_up, saved.middle, d_sum)
+        d_activated = linear(d_out, copy_of(self.down.weight, dtype).T)
+        activated = self._activation_backward(d_activated, saved, context, gradients)
+        to_weight("down", d_out, activated)
+        del d_activated, activated
+        upstream = to_input("up", saved.up, saved.middle, d_sum)
 
         d_out, d_sum = to_sum(
             saved.first_norm, self.attention_output, self.norm_after_attention, "d_attention"
@@ -199,6 +207,29 @@ class Block(nn.Module):
         )
         self._rotate(d_qkv, context, -1.0)
         return to_input("qkv", d_qkv.flatten(1), saved.x, d_sum)
+
+    def _activation_backward(
+        self, upstream: Tensor, saved: Saved, context: Context, gradients: Gradients
+    ) -> Tensor:
+        """Turns `saved.up` into its gradient, and returns the activation's output.
+
+        If that was not kept, it is written over `upstream`.
+        """
+        shape, mask = self.shape, (self.site + 2, context.rates.activation)
+        again = upstream if saved.activated is None else None
+        if context.rates.activation:
+            drop(upstream, saved.keys, upstream, *mask)
+        if shape.gated:
+            geglu_backward(saved.up, upstream, saved.up, again)
+        else:
+            programs = gelu.bias_sums(saved.x, shape.inner)
+            partial = gradients.partial("up", shape.layers, programs, gradient_of(self.up.bias))
+            gelu.backward(saved.up, self.up.bias, upstream, saved.up, partial, again)
+        if saved.activated is not None:
+            return saved.activated
+        if context.rates.activation:
+            drop(upstream, saved.keys, upstream, *mask)
+        return upstream
 
     def _product(self, name: str, x: Tensor, stacks: Stacks) -> Tensor:
         """With no bias. It is stacked where its gradient will take its place."""

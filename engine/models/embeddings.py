@@ -1,4 +1,4 @@
-"""The encoder's embeddings and their backward pass: the tables' rows, their sum, and its LayerNorm."""
+"""The embeddings and their backward pass: the tables' rows, their sum, LayerNorm and dropout."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from sentiwsp_kernels import layer_norm
 from sentiwsp_kernels.embedding import add_rows
 from sentiwsp_kernels.sums import partial_sums
 
+from .block import Norm
 from .gradients import Gradients
 from .layers import Batch, Embedding, gradient_of
 from .shape import Shape
 
-Sum = tuple[Tensor, Tensor]  # The fp32 sum of the rows, and its statistics.
+_DROPS_OUT = True  # Here dropout follows the LayerNorm.
 
 
 class Embeddings(nn.Module):
@@ -29,7 +30,7 @@ class Embeddings(nn.Module):
         """Otherwise every token has the first type, whose row is then a bias."""
         return self.types is not None and "types" in batch and len(self.types.weight) > 1
 
-    def forward(self, batch: Batch, dtype: torch.dtype) -> tuple[Tensor, Sum]:
+    def forward(self, batch: Batch, dtype: torch.dtype, site: int, p: float) -> tuple[Tensor, Norm]:
         total, rest, first_type = self.words.weight.index_select(0, batch["ids"]), None, None
         if self.positions is not None:
             rest = self.positions.weight[self.first_position :].index_select(0, batch["positions"])
@@ -38,18 +39,19 @@ class Embeddings(nn.Module):
         elif self.types is not None:
             first_type = self.types.weight[0]
         out, stats = torch.empty_like(total, dtype=dtype), total.new_empty(2, len(total))
-        inputs = total, rest, first_type, self.norm.weight, self.norm.bias, None
-        layer_norm.forward(*inputs, out, total, stats, 0, 0.0, self.norm.eps)
-        return out, (total, stats)
+        kept = Norm(total, stats, batch["keys"] if p else None, site, p)
+        inputs = total, rest, first_type, self.norm.weight, self.norm.bias, kept.keys
+        layer_norm.forward(*inputs, out, total, stats, site, p, self.norm.eps, _DROPS_OUT)
+        return out, kept
 
-    def backward(self, upstream: Tensor, saved: Sum, batch: Batch, gradients: Gradients) -> None:
-        d_total, first_type = torch.empty_like(saved[0]), None
+    def backward(self, upstream: Tensor, kept: Norm, batch: Batch, gradients: Gradients) -> None:
+        d_total, first_type = torch.empty_like(kept.total), None
         if self.types is not None and not self._has_types(batch):
             first_type = gradient_of(self.types.weight)[0]
         totals = first_type, gradient_of(self.norm.weight), gradient_of(self.norm.bias)
         partial = gradients.partial("embeddings", 1, partial_sums(d_total), *totals)
-        inputs = upstream, None, *saved, self.norm.weight, None
-        layer_norm.backward(*inputs, d_total, None, partial, 0, 0.0)
+        inputs = upstream, None, kept.total, kept.stats, self.norm.weight, kept.keys
+        layer_norm.backward(*inputs, d_total, None, partial, kept.site, kept.p, _DROPS_OUT)
         add_rows(gradient_of(self.words.weight), batch["ids"], d_total, skip=self.words.pad)
         if self.positions is not None:
             table = gradient_of(self.positions.weight)[self.first_position :]

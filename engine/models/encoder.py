@@ -19,12 +19,11 @@ from torch import Tensor, nn
 
 from sentiwsp_kernels import form_for, rotary_angles
 from sentiwsp_kernels._backend import refuse_second_derivative, without_autocast
-from sentiwsp_kernels.dropout import drop
 from sentiwsp_kernels.products import linear
 
 from .backbone import Backbone, Role
-from .block import SITES_A_BLOCK, Block, Context, Saved, Upstream
-from .embeddings import Embeddings, Sum
+from .block import SITES_A_BLOCK, Block, Context, Norm, Saved, Upstream
+from .embeddings import Embeddings
 from .gradients import Gradients, Stacks
 from .layers import Batch, Dense, copy_of
 from .shape import Attention, DropoutRates, Shape
@@ -39,7 +38,7 @@ class _Pass:
 
     batch: Batch
     context: Context
-    summed: Sum
+    norm: Norm  # Of the embeddings.
     embedded: Tensor
     # For each layer, its activations, or with recomputing only its `x` and its residual.
     layers: list[Saved | tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -123,10 +122,9 @@ class Encoder(Backbone):
     ) -> tuple[Tensor, _Pass]:
         context = self._context(batch, rows)
         # A pre-norm residual grows to thousands, and bf16 would round away what each layer adds.
-        residual, summed = self.embeddings(batch, torch.float32 if self.shape.prenorm else dtype)
-        if context.rates.embedding:
-            drop(residual, context.keys, residual, self.site, context.rates.embedding)
-        kept = _Pass(batch, context, summed, residual)
+        wide = torch.float32 if self.shape.prenorm else dtype
+        residual, norm = self.embeddings(batch, wide, self.site, context.rates.embedding)
+        kept = _Pass(batch, context, norm, residual)
         if self.project is not None:
             weight, bias = (copy_of(each, dtype) for each in self.project.parameters())
             residual = linear(residual, weight, bias)
@@ -161,9 +159,7 @@ class Encoder(Backbone):
         dx = dx if d_residual is None else d_residual.add_(dx)
         if self.project is not None:
             dx = self.project.backward(dx, kept.embedded, with_bias=True)
-        if context.rates.embedding:
-            drop(dx, context.keys, dx, self.site, context.rates.embedding)
-        self.embeddings.backward(dx, kept.summed, kept.batch, gradients)
+        self.embeddings.backward(dx, kept.norm, kept.batch, gradients)
         gradients.reduce()
 
     def roles(self) -> dict[Tensor, Role]:

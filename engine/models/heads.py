@@ -36,7 +36,7 @@ class _KeepsLogits(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
         d_logits, x, table = ctx.saved_tensors
-        each, total = upstream.expand(len(x), 1), gradient_of(ctx.words)
+        each, total = upstream[None], gradient_of(ctx.words)
         dx, d_bias = mlm.backward_products(d_logits, x, table, each, total)
         return dx, None, d_bias, None, None
 

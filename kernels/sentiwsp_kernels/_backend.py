@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,9 +16,11 @@ import torch
 from torch import Tensor
 
 HAS_TRITON = find_spec("triton") is not None
-# The CPU kernels use the OpenMP runtime of PyTorch's Linux builds, and are tuned for x86's vectors.
+# The CPU kernels use the OpenMP runtime of PyTorch's Linux builds, x86's vectors, and LLVM 20's bf16.
 HAS_NUMBA = (
     find_spec("numba") is not None
+    and tuple(map(int, version("numba").split(".")[:2])) >= (0, 62)
+    and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
     and sys.platform == "linux"
     and torch.backends.openmp.is_available()
     and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -54,7 +57,9 @@ def form_for(device: torch.device) -> str:
     if choice == "triton" and kind != "cuda" and not INTERPRETED:
         raise ValueError("The Triton kernels need a CUDA device, or TRITON_INTERPRET=1.")
     if choice == "numba" and not (HAS_NUMBA and kind == "cpu"):
-        raise ValueError("The Numba kernels need numba, and an x86 CPU with AVX2 under Linux.")
+        raise ValueError(
+            "The Numba kernels need numba 0.62 or later, and an x86 CPU with AVX2 under Linux."
+        )
     return choice
 
 

@@ -62,18 +62,24 @@ def _forward_reference(x: Tensor, out: Tensor) -> None:
     torch.mul(F.gelu(z), gate, out=out)
 
 
-def _backward_reference(x: Tensor, upstream: Tensor, dx: Tensor) -> None:
-    (z, gate), (dz, d_gate) = _halves(x), dx.chunk(2, 1)
-    through_gelu = torch.ops.aten.gelu_backward(upstream * gate, z)
-    torch.mul(F.gelu(z), upstream, out=d_gate)
-    dz.copy_(through_gelu)
+def _backward_reference(x: Tensor, upstream: Tensor, dx: Tensor, out: Tensor | None) -> None:
+    z, gate = _halves(x)
+    activated = F.gelu(z)
+    halves = torch.ops.aten.gelu_backward(upstream * gate, z), activated * upstream
+    if out is not None:
+        torch.mul(activated, gate, out=out)
+    torch.cat(halves, 1, out=dx)
 
 
 forward = Kernel(
     triton=lambda x, out: _triton(x, None, out), numba="geglu.forward", reference=_forward_reference
 )
-# `dx` may be `x`.
-backward = Kernel(triton=_triton, numba="geglu.backward", reference=_backward_reference)
+# `dx` may be `x`, and `out` is as in `gelu.backward`.
+backward = Kernel(
+    triton=lambda x, upstream, dx, _: _triton(x, upstream, dx),
+    numba="geglu.backward",
+    reference=_backward_reference,
+)
 
 
 def _output(x: Tensor) -> Tensor:
@@ -86,7 +92,7 @@ def _run_forward(x: Tensor) -> Tensor:
 
 
 def _run_backward(x: Tensor, upstream: Tensor) -> Tensor:
-    backward(x, upstream, dx := torch.empty_like(x))
+    backward(x, upstream, dx := torch.empty_like(x), None)
     return dx
 
 

@@ -78,7 +78,7 @@ def _forward_triton(x: Tensor, bias: Tensor, out: Tensor) -> None:
 
 
 def _backward_triton(
-    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor
+    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor, _: None
 ) -> None:
     grid = len(partial), cdiv(len(bias), _COLUMNS)
     launch(_kernel, grid, x, bias, upstream, dx, partial, *x.shape, ROWS=_ROWS, COLUMNS=_COLUMNS)
@@ -89,14 +89,17 @@ def _forward_reference(x: Tensor, bias: Tensor, out: Tensor) -> None:
 
 
 def _backward_reference(
-    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor
+    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor, out: Tensor | None
 ) -> None:
-    torch.ops.aten.gelu_backward(upstream, x + bias.to(x.dtype), grad_input=dx)
+    torch.ops.aten.gelu_backward(upstream, z := x + bias.to(x.dtype), grad_input=dx)
+    if out is not None:
+        torch.ops.aten.gelu(z, out=out)
     partial[0] = column_sums(dx)
 
 
 forward = Kernel(triton=_forward_triton, numba="gelu.forward", reference=_forward_reference)
-# `partial` has `bias_sums` rows of the bias's gradient. `dx` may be `x`.
+# `partial` has `bias_sums` rows of the bias's gradient. `dx` may be `x`. All but Triton can
+# also write the forward pass's result again, to an `out` that may be `upstream`.
 backward = Kernel(triton=_backward_triton, numba="gelu.backward", reference=_backward_reference)
 
 
@@ -112,7 +115,7 @@ def _run_forward(x: Tensor, bias: Tensor) -> Tensor:
 
 def _run_backward(x: Tensor, bias: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
     partial = x.new_empty(bias_sums(x, len(bias)), len(bias), dtype=torch.float32)
-    backward(x, bias, upstream, dx := torch.empty_like(x), partial)
+    backward(x, bias, upstream, dx := torch.empty_like(x), partial, None)
     return dx, partial.sum(0)
 
 

@@ -3,7 +3,8 @@
 total = residual + dropout(x + x_bias)      x, residual [rows, H]
 out = layer_norm(total) * weight + bias     x_bias, weight, bias [H]
 
-A post-norm model carries `out` on as its residual, and a pre-norm model carries `total`.
+A post-norm model carries `out` on as its residual, and a pre-norm model carries `total`. With
+`drops_out`, the kernels apply the dropout to `out` instead, as the embeddings need.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ._arguments import check, check_rows
 from ._backend import Kernel, cdiv, define, differentiable, jit, launch, row_tile, tl
-from .dropout import dropped, keep_like, row_keys, threshold
+from .dropout import dropped, keep_like, keyed_dropout, row_keys, threshold
 from .sums import column_sums, partial_sums
 
 
@@ -36,6 +37,7 @@ def _forward_kernel(
     cut: tl.tensor,
     gain: tl.tensor,
     eps: tl.tensor,
+    DROPS_OUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -46,7 +48,8 @@ def _forward_kernel(
     v = tl.load(x + at, tile, 0.0).to(tl.float32)
     if x_bias is not None:
         v += tl.load(x_bias + columns, real, 0.0).to(tl.float32)[None, :]
-    v = dropped(v, keys, rows, inside, columns, site, cut, gain)
+    if not DROPS_OUT:
+        v = dropped(v, keys, rows, inside, columns, site, cut, gain)
     if residual is not None:
         v += tl.load(residual + at, tile, 0.0).to(tl.float32)
     # Round before taking the statistics, so that they describe what the backward pass reads.
@@ -60,6 +63,8 @@ def _forward_kernel(
     v = v * rstd[:, None] * w[None, :]
     if bias is not None:
         v += tl.load(bias + columns, real, 0.0).to(tl.float32)[None, :]
+    if DROPS_OUT:
+        v = dropped(v, keys, rows, inside, columns, site, cut, gain)
     tl.store(out + at, v, tile)
     tl.store(stats + rows, mean, inside)
     tl.store(stats + count + rows, rstd, inside)
@@ -81,6 +86,7 @@ def _backward_kernel(
     site: tl.tensor,
     cut: tl.tensor,
     gain: tl.tensor,
+    DROPS_OUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -99,6 +105,8 @@ def _backward_kernel(
         inside = rows < count
         at, tile = rows[:, None] * width + columns[None, :], inside[:, None] & real[None, :]
         g = tl.load(upstream + at, tile, 0.0).to(tl.float32)
+        if DROPS_OUT:
+            g = dropped(g, keys, rows, inside, columns, site, cut, gain)
         rstd = tl.load(stats + count + rows, inside, 0.0)[:, None]
         v = tl.load(total + at, tile, 0.0).to(tl.float32)
         unit = (v - tl.load(stats + rows, inside, 0.0)[:, None]) * rstd
@@ -110,7 +118,8 @@ def _backward_kernel(
             d += tl.load(d_total + at, tile, 0.0).to(tl.float32)
         if d_residual is not None:
             tl.store(d_residual + at, d, tile)
-        d = dropped(d, keys, rows, inside, columns, site, cut, gain)
+        if not DROPS_OUT:
+            d = dropped(d, keys, rows, inside, columns, site, cut, gain)
         tl.store(dx + at, d, tile)
         d_x_bias += d
     mine = partial + tl.program_id(0) * 3 * width + columns
@@ -132,10 +141,20 @@ def _forward_triton(
     site: int,
     p: float,
     eps: float,
+    drops_out: bool = False,
 ) -> None:
     tensors = x, residual, x_bias, weight, bias, keys, out, total, stats
     tile, mask = row_tile(x.shape[1], 2048), (site, threshold(p), 1 / (1 - p))
-    launch(_forward_kernel, (cdiv(len(x), tile["ROWS"]),), *tensors, *x.shape, *mask, eps, **tile)
+    launch(
+        _forward_kernel,
+        (cdiv(len(x), tile["ROWS"]),),
+        *tensors,
+        *x.shape,
+        *mask,
+        eps,
+        drops_out,
+        **tile,
+    )
 
 
 def _backward_triton(
@@ -150,6 +169,7 @@ def _backward_triton(
     partial: Tensor,
     site: int,
     p: float,
+    drops_out: bool = False,
 ) -> None:
     tensors = upstream, d_total, total, stats, weight, keys, dx, d_residual, partial
     # Three running sums a value: half the usual values to a thread keeps them in registers.
@@ -158,7 +178,16 @@ def _backward_triton(
         (site, threshold(p), 1 / (1 - p)),
     )
     stages = 3 if tile["COLUMNS"] <= 4096 else 1  # Wider rows would not fit in shared memory.
-    launch(_backward_kernel, (len(partial),), *tensors, *total.shape, *mask, STAGES=stages, **tile)
+    launch(
+        _backward_kernel,
+        (len(partial),),
+        *tensors,
+        *total.shape,
+        *mask,
+        drops_out,
+        STAGES=stages,
+        **tile,
+    )
 
 
 def _norm_dtype(x: Tensor) -> torch.dtype:
@@ -179,14 +208,16 @@ def _forward_reference(
     site: int,
     p: float,
     eps: float,
+    drops_out: bool = False,
 ) -> None:
     y = x if x_bias is None else x + x_bias.to(x.dtype)
-    if keys is not None:
+    gain = 1 if drops_out else 1 / (1 - p)
+    if keys is not None and not drops_out:
         y = keep_like(y, keys, site, p).mul_(y)
     if residual is None:
-        torch.mul(y, 1 / (1 - p), out=total)
+        torch.mul(y, gain, out=total)
     else:
-        torch.add(residual, y, alpha=1 / (1 - p), out=total)
+        torch.add(residual, y, alpha=gain, out=total)
     normal, mean, rstd = torch.native_layer_norm(
         total.to(_norm_dtype(total)),
         weight.shape,
@@ -194,7 +225,7 @@ def _forward_reference(
         None if bias is None else bias.float(),
         eps,
     )
-    out.copy_(normal)
+    out.copy_(keyed_dropout(normal, p, keys, site) if drops_out else normal)
     torch.cat([mean, rstd], out=stats.view(-1, 1))
 
 
@@ -210,7 +241,10 @@ def _backward_reference(
     partial: Tensor,
     site: int,
     p: float,
+    drops_out: bool = False,
 ) -> None:
+    if drops_out:
+        upstream, keys = keyed_dropout(upstream, p, keys, site), None
     dtype, w, mean, rstd = _norm_dtype(total), weight.float(), stats[0, :, None], stats[1, :, None]
     # The CPU's LayerNorm sums its weight's gradient in the values' dtype, so 16 bits would not do.
     d, _, _ = torch.ops.aten.native_layer_norm_backward(

@@ -13,6 +13,7 @@ import sentiwsp_kernels as ops
 from benchmarks.builds import build, distinct
 from benchmarks.on_meta import TritonOnMeta
 from engine.checks.cases import CASES, evaluate, place
+from sentiwsp_kernels import layer_norm
 from sentiwsp_kernels.adamw import adamw_step
 from sentiwsp_kernels.dropout import drop
 from sentiwsp_kernels.embedding import add_rows
@@ -56,6 +57,10 @@ def exercise(dtype, everything):
     ops.rotary_embedding(qkv, angles).sum().backward()
     residual = floats(*x.shape, dtype=torch.float32)
     sum(ops.dropout_add_layer_norm(x, residual, vector, None, prenorm=True)).sum().backward()
+    stats = whole(2, tokens, dtype=torch.float32)
+    layer_norm.forward(
+        residual, None, None, vector, None, whole(tokens), x, residual, stats, 0, 0.1, 1e-5, True
+    )
     drop(x, whole(tokens), x, 0, 0.1)
     flat = whole(4096, dtype=torch.float32)
     adamw_step((flat,) * 4, whole(4096, dtype=dtype), flat[:4], lr_scale=1.0, decay=0.01, eps=1e-6)

@@ -135,3 +135,16 @@ def test_the_kernels_for_a_cpu_with_avx2_only():
     haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     chosen = "tests/ops", "-k", "numba or test_cpu_kernels"
     assert " passed" in python("-m", "pytest", *chosen, env=os.environ | haswell).stdout
+
+
+def test_a_kernel_runs_where_no_build_can_be_stored(monkeypatch):
+    from numba.core import caching
+
+    from sentiwsp_kernels.cpu import launching
+
+    def refuse(_):
+        raise PermissionError
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    monkeypatch.setattr(launching, "_compiled", launching._compiled.__wrapped__)
+    assert sums.sums_of_squares(torch.full((1024,), 3.0)).sum() == 9 * 1024

@@ -16,13 +16,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.checks.cases import info_nce_formula
+from engine.checks.step import check_run
+from engine.errors import UserError
 from engine.mining import Refresher
 from engine.models.block import Block
 from engine.runtime.backend import Backend
 from engine.runtime.loop import Loop
 from engine.runtime.ranks import Ranks
+from engine.runtime.shards import Shards
 from sentiwsp_kernels import info_nce
 
+from ..recorded_graphs import GpuShaped, recorded_graphs
 from ..support import (
     FORKS,
     ROOT,
@@ -101,6 +105,37 @@ def test_buckets_go_out_during_the_last_backward_pass_and_each_rank_holds_a_shar
     for process in three:
         process.start()
     assert [status(process) for process in three] == [0, 0, 0]
+
+
+def check_with_graphs(given, early, environment):
+    os.environ.update(environment)
+    device = torch.device("cpu")
+    with recorded_graphs():
+        loop = loop_of(given, GpuShaped(device, torch.bfloat16, True, Ranks.join(device)))
+        if not early:
+            assert "a replayed graph matches" in check_run(loop)
+            return
+        shards, overlapping = loop.optimizer.shards, Shards.overlapping
+
+        def too_early(self, passes):
+            shards._send_next()
+            shards._sent[0].wait()
+            return overlapping(self, passes)
+
+        Shards.overlapping = too_early
+        with pytest.raises(UserError, match=r"sum over the ranks .*--no-cuda-graphs"):
+            check_run(loop)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_the_check_finds_a_bucket_that_leaves_too_early(early, flags):
+    both = [
+        FORKS.Process(target=check_with_graphs, args=(flags["word"], early, rank))
+        for rank in ranks_of(2)
+    ]
+    for process in both:
+        process.start()
+    assert [status(process) for process in both] == [0, 0]
 
 
 def test_ranks_resume_to_the_same_bits_in_bf16(flags, tmp_path):

@@ -13,7 +13,7 @@ from engine.phases.word import WordPhase
 from engine.runtime import optimizer
 from engine.runtime.graphs import Graphs
 from engine.runtime.ranks import Ranks
-from sentiwsp_kernels import adamw, gelu, mlm, products
+from sentiwsp_kernels import _mlm_rows, adamw, gelu, products
 
 from ..support import ROOT, loop_of, python, run, weights
 
@@ -124,7 +124,7 @@ def no_build(*args, **options):
     [
         (gelu, wrong_gradient, "the gradient of"),
         (gelu, no_build, "it raised 'ptxas failed'"),
-        (mlm, wrong_sample, "the sampler"),
+        (_mlm_rows, wrong_sample, "the sampler"),
         (adamw, lambda *_, **__: None, "the update"),
     ],
 )

@@ -1,5 +1,5 @@
 """The ops' CPU kernels, in Numba. Each makes one pass over memory, and computes in fp32.
 
-`vectors.py` gives Numba SIMD values, and `launching.py` runs a kernel on PyTorch's threads. Every
-other file here has the kernels of the op whose file one level up has the same name and the formula.
+`vectors.py` gives Numba SIMD values, `memory.py` loads and stores them, and `launching.py` runs a
+kernel on PyTorch's threads. An op's formula is in the file of its name one level up.
 """

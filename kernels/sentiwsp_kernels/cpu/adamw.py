@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..adamw import BETAS
 from .launching import Program, launch, programs_for, share
-from .vectors import LANES, Float32s, Floats, full, jit, load, sqrt, store
+from .memory import Float32s, Floats, load, store
+from .vectors import LANES, full, jit, sqrt
 
 
 @jit

@@ -16,34 +16,23 @@ from .._arguments import sequence_lengths
 from .._backend import cdiv, power_of_two
 from .dropout import mask_arguments
 from .launching import Program, launch, share
-from .sums import add_to, clear
-from .vectors import (
-    LANES,
-    LOG2_E,
+from .memory import (
     Float32s,
     Floats,
     Int32s,
     Int64s,
     advance,
-    exp2,
-    full,
     given,
-    inline,
-    jit,
-    lane_numbers,
     load,
-    maximum,
     prefetch,
     store,
     transpose,
-    where,
 )
+from .sums import add_to, clear
+from .tiles import ROWS, product
+from .vectors import LANES, LOG2_E, exp2, full, inline, jit, lane_numbers, maximum, where
 
 _BLOCK = 64  # Queries.
-_ROWS = (
-    4  # In a tile of a product. That many sums are independent, which keeps the multipliers busy.
-)
-_DEPTH = 64  # Terms that a product adds before it moves on, so that its factors stay in the cache.
 
 
 class _Head(NamedTuple):
@@ -68,38 +57,6 @@ class _Mask(NamedTuple):
 @inline
 def _round_up(count: int, step: int) -> int:
     return (count + step - 1) // step * step
-
-
-@jit
-def _product(
-    out: Float32s,
-    a: Float32s,
-    row_step: int,
-    depth_step: int,
-    b: Float32s,
-    stride: int,
-    rows: int,
-    columns: int,
-    depth: int,
-    adds: bool,
-) -> None:
-    """`out = a @ b`, in whole tiles. `a` has any strides, and the rows of `b` and `out` have `stride`."""
-    for begin in range(0, depth, _DEPTH):
-        for row in range(0, rows, _ROWS):
-            for column in range(0, columns, LANES):
-                tile = advance(out, row * stride + column)
-                s0 = s1 = s2 = s3 = full(0)
-                for term in range(begin, min(begin + _DEPTH, depth)):
-                    x = advance(a, row * row_step + term * depth_step)
-                    y = load(b, term * stride + column)
-                    s0 += y * x[0]
-                    s1 += y * x[row_step]
-                    s2 += y * x[2 * row_step]
-                    s3 += y * x[3 * row_step]
-                sums = s0, s1, s2, s3
-                for n in range(_ROWS):
-                    before = load(tile, n * stride) if adds or begin else full(0)
-                    store(tile, n * stride, before + sums[n])
 
 
 @jit
@@ -153,7 +110,7 @@ def _dots(
         for column in range(0, head.padded, LANES):
             source = advance(queries, row * head.padded + column)
             transpose(source, head.padded, advance(turned, column * _BLOCK + row), _BLOCK)
-    _product(out, keys, head.padded, 1, turned, _BLOCK, reach, count, head.dim, False)
+    product(out, keys, head.padded, 1, turned, _BLOCK, reach, count, head.dim, False)
 
 
 @jit
@@ -195,7 +152,7 @@ def _score_gradients(d: Float32s, p: Float32s, kept: Float32s, reach: int, count
         for key in range(reach):
             at = key * _BLOCK + column
             store(d, at, load(d, at) * load(kept, at) - load(p, at) * expected)
-        for key in range(reach, _round_up(reach, _ROWS)):  # A product takes whole tiles.
+        for key in range(reach, _round_up(reach, ROWS)):  # A product takes whole tiles.
             store(d, key * _BLOCK + column, full(0))
             store(kept, key * _BLOCK + column, full(0))
 
@@ -204,7 +161,7 @@ def _score_gradients(d: Float32s, p: Float32s, kept: Float32s, reach: int, count
 def _prefetch(x: Floats, parts: int, head: _Head) -> None:
     """A head is short pieces far apart, which the CPU does not fetch ahead by itself."""
     for piece in range(head.start * parts, (head.start + min(head.length, _BLOCK)) * parts):
-        for column in range(0, head.dim, 16):
+        for column in range(0, head.dim, 32):  # A cache line of bf16.
             prefetch(x, (piece * head.heads + head.number) * head.dim + column)
 
 
@@ -270,7 +227,7 @@ def _attend(
     q, g, result, turned = _four(scratch, block)
     size = _round_up(length, LANES) * padded
     k, v, dk, dv = _four(advance(turned, block), size)
-    widest = _round_up(min(length, _BLOCK + 2 * window + _ROWS), _ROWS)
+    widest = _round_up(min(length, _BLOCK + 2 * window + ROWS), ROWS)
     p, kept, ds, _ = _four(advance(dv, size), widest * _BLOCK)
     _read(k, qkv, 3, 1, head, 0, length)
     _read(v, qkv, 3, 2, head, 0, length)
@@ -278,7 +235,7 @@ def _attend(
         clear(dk, 2 * size)
 
     for first in range(0, length, _BLOCK):
-        count, low = min(_BLOCK, length - first), max(first - window, 0) // _ROWS * _ROWS
+        count, low = min(_BLOCK, length - first), max(first - window, 0) // ROWS * ROWS
         high = min(first + count + window, length)
         reach, seen = high - low, low * padded
         _read(q, qkv, 3, 0, head, first, count)
@@ -287,7 +244,7 @@ def _attend(
         _dots(p, advance(k, seen), reach, q, count, turned, head)
         _softmax(p, kept if backward else p, head, mask, first, low, high)
         if not backward:
-            _product(result, p, 1, _BLOCK, advance(v, seen), padded, count, dim, reach, False)
+            product(result, p, 1, _BLOCK, advance(v, seen), padded, count, dim, reach, False)
             _write(result, gain, out, 1, 0, head, first, count, sums)
             continue
         _read(g, upstream, 1, 0, head, first, count)
@@ -295,9 +252,9 @@ def _attend(
             _prefetch(upstream, 1, following)
         _dots(ds, advance(v, seen), reach, g, count, turned, head)
         _score_gradients(ds, p, kept, reach, count)
-        _product(advance(dv, seen), kept, _BLOCK, 1, g, padded, reach, dim, count, True)
-        _product(advance(dk, seen), ds, _BLOCK, 1, q, padded, reach, dim, count, True)
-        _product(result, ds, 1, _BLOCK, advance(k, seen), padded, count, dim, reach, False)
+        product(advance(dv, seen), kept, _BLOCK, 1, g, padded, reach, dim, count, True)
+        product(advance(dk, seen), ds, _BLOCK, 1, q, padded, reach, dim, count, True)
+        product(result, ds, 1, _BLOCK, advance(k, seen), padded, count, dim, reach, False)
         _write(result, gain / dim**0.5, out, 3, 0, head, first, count, sums)
     if backward:
         _write(dk, gain / dim**0.5, out, 3, 1, head, 0, length, sums)
@@ -323,7 +280,7 @@ def _launch(
     rows, padded = cdiv(longest, LANES) * LANES, cdiv(dim, LANES) * LANES
     launch(
         _kernel,
-        min(len(offsets) * heads, 16 * torch.get_num_threads()),
+        min(len(offsets) * heads, 8 * torch.get_num_threads()),
         qkv,
         offsets.long(),
         *tensors,

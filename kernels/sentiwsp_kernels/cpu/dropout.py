@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..dropout import column_keys, threshold
 from .launching import Program, launch, programs_for, share
-from .vectors import LANES, Floats, Int32s, Vector, given, inline, jit, load, store, where
+from .memory import Floats, Int32s, given, load, store
+from .vectors import LANES, Vector, inline, jit, where
 
 
 def mask_arguments(

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from .gelu import normal
 from .launching import Program, launch, programs_for, share
-from .vectors import LANES, Floats, jit, load, store
+from .memory import Floats, load, store
+from .vectors import LANES, jit
 
 
 @jit
@@ -20,7 +21,7 @@ def _forward_kernel(program: Program, x: Floats, out: Floats, count: int, width:
 
 @jit
 def _backward_kernel(
-    program: Program, x: Floats, upstream: Floats, dx: Floats, count: int, width: int
+    program: Program, x: Floats, upstream: Floats, dx: Floats, out: Floats, count: int, width: int
 ) -> None:
     for row in share(program, count):
         for column in range(0, width, LANES):
@@ -29,11 +30,12 @@ def _backward_kernel(
             g, (below, density) = load(upstream, row * width + column, left), normal(z)
             store(dx, wide, g * gate * (below + z * density), left)
             store(dx, wide + width, g * z * below, left)
+            store(out, row * width + column, z * below * gate, left)
 
 
 def forward(x: Tensor, out: Tensor) -> None:
     launch(_forward_kernel, programs_for(x), x, out, *out.shape)
 
 
-def backward(x: Tensor, upstream: Tensor, dx: Tensor) -> None:
-    launch(_backward_kernel, programs_for(x), x, upstream, dx, *upstream.shape)
+def backward(x: Tensor, upstream: Tensor, dx: Tensor, out: Tensor | None) -> None:
+    launch(_backward_kernel, programs_for(x), x, upstream, dx, out, *upstream.shape)

@@ -6,22 +6,9 @@ from torch import Tensor
 
 from ..gelu import tail_over_density
 from .launching import Program, launch, programs_for, share
+from .memory import Float32s, Floats, advance, load, store
 from .sums import add_to, clear
-from .vectors import (
-    LANES,
-    LOG2_E,
-    Float32s,
-    Floats,
-    Vector,
-    absolute,
-    advance,
-    exp2,
-    inline,
-    jit,
-    load,
-    store,
-    where,
-)
+from .vectors import LANES, LOG2_E, Vector, absolute, exp2, inline, jit, where
 
 inline(tail_over_density)  # Lets Numba compile the function that Triton's kernels call too.
 
@@ -53,6 +40,7 @@ def _backward_kernel(
     upstream: Floats,
     dx: Floats,
     partial: Float32s,
+    out: Floats,
     count: int,
     width: int,
 ) -> None:
@@ -65,6 +53,7 @@ def _backward_kernel(
             below, density = normal(z)
             dz = load(upstream, at, left) * (below + z * density)
             store(dx, at, dz, left)
+            store(out, at, z * below, left)
             add_to(sums, column, dz, left)
 
 
@@ -72,5 +61,7 @@ def forward(x: Tensor, bias: Tensor, out: Tensor) -> None:
     launch(_forward_kernel, programs_for(x), x, bias, out, *x.shape)
 
 
-def backward(x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor) -> None:
-    launch(_backward_kernel, len(partial), x, bias, upstream, dx, partial, *x.shape)
+def backward(
+    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor, out: Tensor | None
+) -> None:
+    launch(_backward_kernel, len(partial), x, bias, upstream, dx, partial, out, *x.shape)

@@ -9,23 +9,9 @@ from torch import Tensor
 from .._info_nce import Vectors
 from ..products import linear
 from .launching import Program, launch, programs_for, share
+from .memory import Float32s, Floats, Int64s, advance, given, load, store
 from .softmax import BUCKET, exponentiate, first_place, largest, store_gradient
-from .vectors import (
-    LANES,
-    Float32s,
-    Floats,
-    Int64s,
-    advance,
-    full,
-    given,
-    inline,
-    jit,
-    lane_numbers,
-    load,
-    store,
-    sum_lanes,
-    where,
-)
+from .vectors import LANES, full, inline, jit, lane_numbers, sum_lanes, where
 
 
 @inline

@@ -10,20 +10,10 @@ from torch import Tensor
 
 from .info_nce import counts, dot, inverse_length
 from .launching import Program, launch, share
+from .memory import Float32s, Floats, Int64s, advance, given, load, store
 from .softmax import exponentiate, first_place, largest
 from .sums import clear
-from .vectors import (
-    LANES,
-    Float32s,
-    Floats,
-    Int64s,
-    advance,
-    full,
-    given,
-    jit,
-    load,
-    store,
-)
+from .vectors import LANES, full, jit
 
 
 @jit

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 import struct
 from collections.abc import Callable
 from functools import cache
@@ -23,7 +22,8 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .vectors import DTYPES, LANES, Float32s, advance, inline
+from .memory import DTYPES, Float32s, advance
+from .vectors import LANES, inline
 
 # PyTorch's OpenMP runtime calls a function once on each of its threads.
 _on_each_thread = ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -78,12 +78,9 @@ def _take_number(_: Any, launch: Any, counter: Any) -> Any:
 
 
 @cache
-def _cache_folder() -> str:
-    """Numba would notice a change to this file only, so every version of the package has a folder."""
+def _version() -> str:
     sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = numba.config.CACHE_DIR or Path(home, "sentiwsp", "kernels")
-    return str(Path(root, f"{hashlib.sha256(sources).hexdigest()[:16]}-{LANES}"))
+    return hashlib.sha256(sources).hexdigest()[:16]
 
 
 @cache
@@ -98,15 +95,18 @@ def _compiled(kernel: Callable[..., None]) -> tuple[Any, struct.Struct, list[str
             kernel(Program(number, programs, own), *arguments)
             number = _take_number(launch, 1)
 
-    # Numba names its cache files after the function.
-    on_one_thread.__qualname__ = f"{kernel.__module__}.{kernel.__name__}"
+    # Numba names a cached build after the function, and would notice a change to this file only.
+    on_one_thread.__qualname__ = f"{kernel.__module__}.{kernel.__name__}_{_version()}"
     arguments = types.Tuple([_ARGUMENTS[kind][0] for kind in kinds])
     fields = [*[types.int64] * 3, types.CPointer(types.float32), types.int64, arguments]
     # The kernels are vectorised already. More optimising takes half as long again, and gains nothing.
     settings = {"OPT": type(numba.config.OPT)(1), "LOOP_VECTORIZE": False}
-    with mock.patch.multiple(numba.config, CACHE_DIR=_cache_folder(), **settings):
-        build = numba.cfunc(types.void(types.CPointer(types.Tuple(fields))), cache=True)
-        function = build(on_one_thread)
+    signature = types.void(types.CPointer(types.Tuple(fields)))
+    with mock.patch.multiple(numba.config, **settings):
+        try:
+            function = numba.cfunc(signature, cache=True)(on_one_thread)
+        except (RuntimeError, OSError):  # No folder takes the build, so it is this process's alone.
+            function = numba.cfunc(signature)(on_one_thread)
     return function, struct.Struct("qqqQq" + "".join(_ARGUMENTS[k][1] for k in kinds)), kinds
 
 

@@ -8,21 +8,9 @@ from torch import Tensor
 
 from .dropout import dropped, mask_arguments
 from .launching import Program, launch, programs_for, share
+from .memory import Float32s, Floats, Int32s, advance, load, store
 from .sums import add_to, clear
-from .vectors import (
-    LANES,
-    Float32s,
-    Floats,
-    Int32s,
-    advance,
-    full,
-    jit,
-    lane_numbers,
-    load,
-    store,
-    sum_lanes,
-    where,
-)
+from .vectors import LANES, full, jit, lane_numbers, sum_lanes, where
 
 
 @jit
@@ -43,6 +31,7 @@ def _forward_kernel(
     count: int,
     width: int,
     eps: float,
+    drops_out: bool,
 ) -> None:
     values = program.scratch
     for row in share(program, count):
@@ -50,7 +39,8 @@ def _forward_kernel(
         for column in range(0, width, LANES):
             left = width - column
             v = load(x, start + column, left) + load(x_bias, column, left)
-            v = dropped(v, keys, hashes, cut, gain, row, column, left)
+            if not drops_out:
+                v = dropped(v, keys, hashes, cut, gain, row, column, left)
             store(total, start + column, v + load(residual, start + column, left), left)
         # The statistics are of the rounded sum, which is what the backward pass reads.
         sums, squares = full(0), full(0)
@@ -66,6 +56,8 @@ def _forward_kernel(
         for column in range(0, width, LANES):
             left, unit = width - column, (load(values, column) - mean) * rstd
             v = unit * load(weight, column, left) + load(bias, column, left)
+            if drops_out:
+                v = dropped(v, keys, hashes, cut, gain, row, column, left)
             store(out, start + column, v, left)
         stats[row], stats[count + row] = mean, rstd
 
@@ -87,6 +79,7 @@ def _backward_kernel(
     gain: float,
     count: int,
     width: int,
+    drops_out: bool,
 ) -> None:
     sums = advance(partial, program.number * 3 * width)
     clear(sums, 3 * width)
@@ -97,6 +90,8 @@ def _backward_kernel(
         for column in range(0, width, LANES):
             left = width - column
             g = load(upstream, start + column, left)
+            if drops_out:
+                g = dropped(g, keys, hashes, cut, gain, row, column, left)
             unit = (load(total, start + column, left) - mean) * rstd
             add_to(sums, width + column, g * unit, left)
             add_to(sums, 2 * width + column, g, left)
@@ -111,7 +106,8 @@ def _backward_kernel(
             d = (load(weighted, column) - shift - load(units, column) * along) * rstd
             d += load(d_total, start + column, left)
             store(d_residual, start + column, d, left)
-            d = dropped(d, keys, hashes, cut, gain, row, column, left)
+            if not drops_out:
+                d = dropped(d, keys, hashes, cut, gain, row, column, left)
             store(dx, start + column, d, left)
             add_to(sums, column, d, left)
 
@@ -129,10 +125,21 @@ def forward(
     site: int,
     p: float,
     eps: float,
+    drops_out: bool = False,
 ) -> None:
     tensors, (count, width) = (x, residual, x_bias, weight, bias, out, total, stats), x.shape
     mask = mask_arguments(keys, site, p, width)
-    launch(_forward_kernel, programs_for(x), *tensors, *mask, count, width, eps, scratch=width)
+    launch(
+        _forward_kernel,
+        programs_for(x),
+        *tensors,
+        *mask,
+        count,
+        width,
+        eps,
+        drops_out,
+        scratch=width,
+    )
 
 
 def backward(
@@ -147,8 +154,11 @@ def backward(
     partial: Tensor,
     site: int,
     p: float,
+    drops_out: bool = False,
 ) -> None:
     tensors = upstream, d_total, total, stats, weight, dx, d_residual, partial
     count, width = total.shape
     mask, scratch = mask_arguments(keys, site, p, width), 2 * (width + LANES)
-    launch(_backward_kernel, len(partial), *tensors, *mask, count, width, scratch=scratch)
+    launch(
+        _backward_kernel, len(partial), *tensors, *mask, count, width, drops_out, scratch=scratch
+    )

@@ -8,21 +8,9 @@ from torch import Tensor
 
 from .._arguments import check_labels
 from .launching import Program, launch, programs_for, share
+from .memory import Float32s, Floats, Int64s, advance, given, load, store
 from .softmax import BUCKET, exponentiate, first_place, largest, store_gradient
-from .vectors import (
-    LANES,
-    Float32s,
-    Floats,
-    Int64s,
-    advance,
-    full,
-    given,
-    jit,
-    lane_numbers,
-    load,
-    store,
-    where,
-)
+from .vectors import LANES, full, jit, lane_numbers, where
 
 
 @jit

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from .launching import Program, launch, programs_for, share
-from .vectors import LANES, Float32s, Floats, advance, jit, load, reinterpret, store, transpose
+from .memory import Float32s, Floats, advance, load, store, transpose
+from .vectors import LANES, jit, reinterpret
 
 _PANEL = 64  # Outputs.
 _LARGEST = 2**23  # Values. A larger buffer would leave the cache.

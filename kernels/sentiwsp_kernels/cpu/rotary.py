@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from .launching import Program, launch, programs_for, share
-from .vectors import LANES, Floats, jit, load, store
+from .memory import Floats, load, store
+from .vectors import LANES, jit
 
 
 @jit

@@ -7,20 +7,9 @@ import math
 from torch import Tensor
 
 from .launching import Program, launch, programs_for, share
+from .memory import Bools, Float32s, Floats, advance, given, load, store
 from .sums import add_to, clear
-from .vectors import (
-    LANES,
-    Bools,
-    Float32s,
-    Floats,
-    advance,
-    full,
-    given,
-    jit,
-    load,
-    store,
-    sum_lanes,
-)
+from .vectors import LANES, full, jit, sum_lanes
 
 
 @jit

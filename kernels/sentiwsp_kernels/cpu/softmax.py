@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 
+from .memory import Float32s, Floats, load, store
 from .vectors import (
     LANES,
     LOG2_E,
-    Float32s,
-    Floats,
     exp2,
     full,
     jit,
     lane_numbers,
-    load,
     max_lanes,
     maximum,
-    store,
     sum_lanes,
     where,
 )

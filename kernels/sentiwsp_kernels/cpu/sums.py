@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .launching import Program, launch, programs_for, share
-from .vectors import LANES, Float32s, Floats, Vector, full, inline, jit, load, store, sum_lanes
+from .memory import Float32s, Floats, load, store
+from .vectors import LANES, Vector, full, inline, jit, sum_lanes
 
 _RUN = 4096  # Values whose squares are added up in fp32, before their sum joins the others in fp64.
 

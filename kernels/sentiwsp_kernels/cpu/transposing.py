@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from .launching import Program, launch, programs_for, share
-from .vectors import LANES, Float32s, advance, jit, load, store, transpose
+from .memory import Float32s, advance, load, store, transpose
+from .vectors import LANES, jit
 
 _STRIP = 256  # Rows of the source, whose lines then stay in the cache from one square to the next.
 
