@@ -39,6 +39,7 @@ setup: .venv/faiss-$(FAISS)
 	$(BIN)/pip install -q $(shell grep '^torch==' requirements.txt)
 	$(BIN)/pip install -q -r requirements.txt
 	$(BIN)/pip install -q --no-deps -e .
+	$(BIN)/python -m sentiwsp_kernels.cpu
 	touch $@
 
 # The two FAISS wheels share their files, so the one that is there goes first.

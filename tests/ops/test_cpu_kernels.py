@@ -2,6 +2,7 @@
 
 import os
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,5 +147,13 @@ def test_a_kernel_runs_where_no_build_can_be_stored(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
-    monkeypatch.setattr(launching, "_compiled", launching._compiled.__wrapped__)
+    monkeypatch.setattr(launching, "compiled", launching.compiled.__wrapped__)
     assert sums.sums_of_squares(torch.full((1024,), 3.0)).sum() == 9 * 1024
+
+
+def test_every_kernel_can_be_built_beforehand(capsys):
+    from sentiwsp_kernels.cpu import __main__ as command
+
+    command.main()
+    sources = "".join(file.read_text() for file in Path(command.__file__).parent.glob("*.py"))
+    assert capsys.readouterr().out.startswith(f"{sources.count('_kernel(')} CPU kernels")

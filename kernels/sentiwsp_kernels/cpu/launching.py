@@ -84,7 +84,7 @@ def _version() -> str:
 
 
 @cache
-def _compiled(kernel: Callable[..., None]) -> tuple[Any, struct.Struct, list[str]]:
+def compiled(kernel: Callable[..., None]) -> tuple[Any, struct.Struct, list[str]]:
     kinds = list(kernel.__annotations__.values())[1:-1]
 
     def on_one_thread(launch: Any) -> None:
@@ -112,7 +112,7 @@ def _compiled(kernel: Callable[..., None]) -> tuple[Any, struct.Struct, list[str
 
 def launch(kernel: Callable[..., None], programs: int, *args: Any, scratch: int = 0) -> None:
     """Tensors must be contiguous, or None. Each thread gets `scratch` fp32 values, in whole vectors."""
-    function, layout, kinds = _compiled(kernel)
+    function, layout, kinds = compiled(kernel)
     threads, size = torch.get_num_threads() if programs > 1 else 1, -(-scratch // LANES) * LANES
     memory = torch.empty(threads * size, dtype=torch.float32, device="cpu") if size else None
     values = [0, 0, programs, 0 if memory is None else memory.data_ptr(), size]
