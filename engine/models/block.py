@@ -68,9 +68,7 @@ class Saved:
     first_norm: Norm
     middle: Tensor
     up: Tensor
-    activated: (
-        Tensor | None
-    )  # Only a GPU keeps it. A CPU computes it again faster than it could fetch it.
+    activated: Tensor | None  # The Numba kernels compute it again, as fast as they could fetch it.
     second_norm: Norm
 
 
@@ -128,18 +126,9 @@ class Block(nn.Module):
         residual, second_norm = self._add_and_norm(
             residual, y, self.down, self.norm_after_mlp, out, *mask
         )
+        kept = None if form_for(x.device) == "numba" else activated
         first_half = x, qkv, attended, log_sums, picked, keys, first_norm
-        return (
-            out,
-            residual,
-            Saved(
-                *first_half,
-                middle,
-                up,
-                activated if form_for(x.device) == "triton" else None,
-                second_norm,
-            ),
-        )
+        return out, residual, Saved(*first_half, middle, up, kept, second_norm)
 
     def backward(
         self,
@@ -235,9 +224,8 @@ class Block(nn.Module):
         """With no bias. It is stacked where its gradient will take its place."""
         weight = copy_of(getattr(self, name).weight, x.dtype)
         stacked = len(stacks.layers) > 1 and (name == "up" or not self.shape.prenorm)
-        return linear(
-            x, weight, out=stacks.new(name, self.number, x, weight.shape[0]) if stacked else None
-        )
+        out = stacks.new(name, self.number, x, weight.shape[0]) if stacked else None
+        return linear(x, weight, out=out)
 
     def _rows(self, context: Context) -> Tensor | None:
         return context.rows if self.number == self.shape.layers - 1 else None

@@ -116,7 +116,7 @@ class Backend:
 
     def round_tokens(self, count: int) -> int:
         """Each new size costs a GPU one graph, and a CPU one set-up for every matrix product."""
-        least, steps_an_octave = (256, 8) if self.on_gpu else (16, 32)
+        least, steps_an_octave = (256, 8) if self.on_gpu else (16, 64)
         step = max(least, (1 << count.bit_length()) // (2 * steps_an_octave))
         return max(-(-count // step), 1) * step
 

@@ -62,19 +62,17 @@ def _forward_reference(x: Tensor, out: Tensor) -> None:
     torch.mul(F.gelu(z), gate, out=out)
 
 
-def _backward_reference(x: Tensor, upstream: Tensor, dx: Tensor, out: Tensor | None) -> None:
-    z, gate = _halves(x)
-    activated = F.gelu(z)
-    halves = torch.ops.aten.gelu_backward(upstream * gate, z), activated * upstream
-    if out is not None:
-        torch.mul(activated, gate, out=out)
-    torch.cat(halves, 1, out=dx)
+def _backward_reference(x: Tensor, upstream: Tensor, dx: Tensor, _: None) -> None:
+    (z, gate), (dz, d_gate) = _halves(x), dx.chunk(2, 1)
+    through_gelu = torch.ops.aten.gelu_backward(upstream * gate, z)
+    torch.mul(F.gelu(z), upstream, out=d_gate)
+    dz.copy_(through_gelu)
 
 
 forward = Kernel(
     triton=lambda x, out: _triton(x, None, out), numba="geglu.forward", reference=_forward_reference
 )
-# `dx` may be `x`, and `out` is as in `gelu.backward`.
+# `dx` may be `x`, and the last argument is as in `gelu.backward`.
 backward = Kernel(
     triton=lambda x, upstream, dx, _: _triton(x, upstream, dx),
     numba="geglu.backward",

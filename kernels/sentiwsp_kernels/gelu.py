@@ -89,17 +89,15 @@ def _forward_reference(x: Tensor, bias: Tensor, out: Tensor) -> None:
 
 
 def _backward_reference(
-    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor, out: Tensor | None
+    x: Tensor, bias: Tensor, upstream: Tensor, dx: Tensor, partial: Tensor, _: None
 ) -> None:
-    torch.ops.aten.gelu_backward(upstream, z := x + bias.to(x.dtype), grad_input=dx)
-    if out is not None:
-        torch.ops.aten.gelu(z, out=out)
+    torch.ops.aten.gelu_backward(upstream, x + bias.to(x.dtype), grad_input=dx)
     partial[0] = column_sums(dx)
 
 
 forward = Kernel(triton=_forward_triton, numba="gelu.forward", reference=_forward_reference)
-# `partial` has `bias_sums` rows of the bias's gradient. `dx` may be `x`. All but Triton can
-# also write the forward pass's result again, to an `out` that may be `upstream`.
+# `partial` has `bias_sums` rows of the bias's gradient. `dx` may be `x`. The last argument is
+# None, or for Numba a place to write the forward pass's result again, which may be `upstream`.
 backward = Kernel(triton=_backward_triton, numba="gelu.backward", reference=_backward_reference)
 
 

@@ -19,6 +19,7 @@ from unittest import mock
 import numba
 import torch
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -61,7 +62,7 @@ def share(program: Program, count: int) -> range:
 def programs_for(values: Tensor) -> int:
     """Enough programs to share the rows of `values` evenly."""
     return min(
-        values.shape[0], -(-values.numel() // _VALUES_A_PROGRAM), 8 * torch.get_num_threads()
+        values.shape[0], -(-values.numel() // _VALUES_A_PROGRAM), 2 * torch.get_num_threads()
     )
 
 
@@ -102,7 +103,7 @@ def compiled(kernel: Callable[..., None]) -> tuple[Any, struct.Struct, list[str]
     # The kernels are vectorised already. More optimising takes half as long again, and gains nothing.
     settings = {"OPT": type(numba.config.OPT)(1), "LOOP_VECTORIZE": False}
     signature = types.void(types.CPointer(types.Tuple(fields)))
-    with mock.patch.multiple(numba.config, **settings):
+    with global_compiler_lock, mock.patch.multiple(numba.config, **settings):
         try:
             function = numba.cfunc(signature, cache=True)(on_one_thread)
         except (RuntimeError, OSError):  # No folder takes the build, so it is this process's alone.

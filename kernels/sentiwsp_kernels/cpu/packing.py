@@ -15,7 +15,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .launching import Program, launch, programs_for, share
+from .launching import Program, launch, share
 from .memory import Float32s, Floats, advance, load, store, transpose
 from .vectors import LANES, jit, reinterpret
 
@@ -51,7 +51,7 @@ def _by_inputs_kernel(
 
 
 def _pack(weight: Tensor, memory: Tensor) -> None:
-    outputs, programs = weight.shape[0], programs_for(weight)
+    outputs, programs = weight.shape[0], torch.get_num_threads()
     sizes = outputs, memory.shape[0] // outputs
     if weight.is_contiguous():
         launch(_by_outputs_kernel, programs, weight.view(torch.float32), memory, *sizes)
