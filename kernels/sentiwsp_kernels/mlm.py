@@ -35,15 +35,20 @@ def _table_parts(weight: Tensor) -> list[slice]:
     return [slice(aligned), slice(aligned, len(weight))] if splits else [slice(len(weight))]
 
 
-def score_rows(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def score_rows(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any, spare: Tensor | None = None
+) -> Tensor:
     """Makes the logits and takes the row pass, whose other arguments are `rest`. Returns what that
-    leaves in their place, which may have more columns than the vocabulary."""
+    leaves in their place, which may have more columns than the vocabulary. `spare` is an earlier
+    result, whose memory it may take."""
     *tensors, ignore_index, with_grads = rest
+    logits = None if spare is None else spare[: len(hidden)]
     if len(parts := _table_parts(weight)) == 1:
-        logits = linear(hidden, weight)
+        logits = linear(hidden, weight, out=logits)
     else:
         padding = -len(weight) % _ALIGNMENT
-        logits = hidden.new_empty(len(hidden), len(weight) + padding)
+        if logits is None:
+            logits = hidden.new_empty(len(hidden), len(weight) + padding)
         bias = None if bias is None else F.pad(bias, (0, padding))
         for part in parts:
             linear(hidden, weight[part], out=logits[:, part])
@@ -99,12 +104,20 @@ def _run(
     d_hidden = hidden.new_empty(hidden.shape if with_grads else 0, dtype=dtype)
     d_bias = uniform.new_zeros(len(weight) if with_grads else 0)
     d_weight = _chunked.total_over_chunks(weight, count, step) if with_grads else d_hidden.clone()
+    d_logits = None
     for start in range(0, count, step):
         rows = slice(start, start + step)
         outputs = losses[rows], samples[rows], predictions[rows] if predicts else None
         options = ignore_index, with_grads
         d_logits = score_rows(
-            hidden[rows], weight, bias, labels[rows], uniform[rows], *outputs, *options
+            hidden[rows],
+            weight,
+            bias,
+            labels[rows],
+            uniform[rows],
+            *outputs,
+            *options,
+            spare=d_logits,
         )
         if with_grads:
             # An ignored row's gradient is zero, but zero times a NaN in its state would be NaN.
@@ -114,7 +127,6 @@ def _run(
                 d_logits, h, weight, each, d_weight, overwrite=start == 0
             )
             d_bias += part
-        del d_logits  # The next chunk takes its memory.
     gradients = d_hidden, d_weight.to(dtype), d_bias
     return losses.sum() if summed else losses, samples, predictions, *gradients
 

@@ -176,7 +176,7 @@ def _backward_reference(
 
 
 _forward = Kernel(triton=_forward_triton, numba="rtd.forward", reference=_forward_reference)
-_total = Kernel(triton=_total_triton, numba=None, reference=_total_reference)
+_total = Kernel(triton=_total_triton, numba="rtd.add_losses", reference=_total_reference)
 _backward = Kernel(triton=_backward_triton, numba="rtd.backward", reference=_backward_reference)
 
 

@@ -20,6 +20,8 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is not None and bias is None and x.dtype == torch.bfloat16:
+        return torch.mm(x, weight.T, out=out)  # That is oneDNN too, and needs no copy.
     result = _product(x, packed(weight) if x.shape[0] >= _ROWS_TO_PACK else weight, bias)
     return result if out is None else out.copy_(result)
 

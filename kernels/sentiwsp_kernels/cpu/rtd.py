@@ -27,16 +27,35 @@ def _forward_kernel(
     width: int,
 ) -> None:
     for row in share(program, count):
-        sums = load(bias, 0, 1)
+        sums, others = load(bias, 0, 1), full(0)  # Two sums, so that neither waits for itself.
         for column in range(0, width, LANES):
             left = width - column
-            sums += load(hidden, row * width + column, left) * load(weight, column, left)
-        logits[row] = z = sum_lanes(sums)
+            product = load(hidden, row * width + column, left) * load(weight, column, left)
+            sums, others = others, sums + product
+        logits[row] = z = sum_lanes(sums + others)
         losses[row] = d_logits[row] = 0
         if not given(mask) or mask[row]:
             y, small = replaced[row] != 0, math.exp(-abs(z))
             losses[row] = max(z, 0) - y * z + math.log(1 + small)
             d_logits[row] = (small if z < 0 else 1) / (1 + small) - y
+
+
+@jit
+def _total_kernel(
+    _: Program,
+    losses: Float32s,
+    mask: Bools,
+    total: Float32s,
+    divisor: Float32s,
+    count: int,
+    mean: bool,
+) -> None:
+    summed, counted = 0.0, 0
+    for row in range(count):
+        summed += losses[row]
+        counted += not given(mask) or mask[row] != 0
+    divisor[0] = max(counted, 1) if mean else 1
+    total[0] = summed / divisor[0]
 
 
 @jit
@@ -67,6 +86,12 @@ def _backward_kernel(
 
 def forward(hidden: Tensor, *tensors: Tensor | None) -> None:
     launch(_forward_kernel, programs_for(hidden), hidden, *tensors, *hidden.shape)
+
+
+def add_losses(
+    losses: Tensor, mask: Tensor | None, total: Tensor, divisor: Tensor, mean: bool
+) -> None:
+    launch(_total_kernel, 1, losses, mask, total, divisor, losses.shape[0], mean)
 
 
 def backward(
