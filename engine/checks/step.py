@@ -1,7 +1,7 @@
 """Checks a run's fast path against the plain one before it trains. No weight changes.
 
-The fast path is the Triton or Numba kernels, bf16 and CUDA graphs, as far as the run uses them. The plain one is the
-PyTorch implementation of every op, launched eagerly in fp32.
+The fast path is the Triton or Numba kernels, bf16 and CUDA graphs, as far as the run uses them. The
+plain one is the PyTorch implementation of every op, launched eagerly in fp32.
 """
 
 from __future__ import annotations
@@ -151,8 +151,10 @@ class _Steps:
         with _blaming(GRAPHS), self._shards.overlapping(len(batch.passes)):
             self._phase.train(batch)
         self._shards.sum_gradients()
-        owned = [[flat[own] for own in self._shards.own] for flat in (self._grads, expected)]
-        error = relative_error(*owned)
+        # A shard that no gradient reaches is zero on both sides, and has no relative error.
+        owned = [own for own in self._shards.own if self._grads[own].any() or expected[own].any()]
+        sides = [[flat[own] for own in owned] for flat in (self._grads, expected)]
+        error = relative_error(*sides) if owned else 0.0
         self._grads.zero_()
         if self._anywhere(not error <= _SAME):
             raise _refusal(GRAPHS, f"the gradients' sum over the ranks differs by {error:.1%}")

@@ -127,10 +127,11 @@ def check_with_graphs(given, early, environment):
             check_run(loop)
 
 
-@pytest.mark.parametrize("early", [False, True])
-def test_the_check_finds_a_bucket_that_leaves_too_early(early, flags):
+@pytest.mark.parametrize(("early", "extra"), [(False, ""), (False, "--head-steps 8"), (True, "")])
+def test_the_check_finds_a_bucket_that_leaves_too_early(early, extra, flags):
+    """With `--head-steps`, the discriminator's buckets are rightly all zeros."""
     both = [
-        FORKS.Process(target=check_with_graphs, args=(flags["word"], early, rank))
+        FORKS.Process(target=check_with_graphs, args=(f"{flags['word']} {extra}", early, rank))
         for rank in ranks_of(2)
     ]
     for process in both:
