@@ -56,8 +56,7 @@ class FlatAdamW:
             weights[name].grad = view
         self.shards = Shards(self._layout, encoders, self.grads, backend)
         # The two moments, of this rank's shards only. With one rank those are the whole buffer.
-        sizes = [own.stop - own.start for own in self.shards.own]
-        self._moments = self._weights.new_zeros(2, sum(sizes))
+        self._moments = self._weights.new_zeros(2, sum(self.shards.sizes))
         self._failed = self._weights.new_zeros(())
 
         # A CPU's products round a gradient to bf16. In a step of one pass there is nothing to add
@@ -144,9 +143,8 @@ class FlatAdamW:
         Every rank must enter it. What the block writes to them becomes the state.
         """
         sharded, moments = self._backend.ranks.size > 1, list(self._moments)
-        sizes = [own.stop - own.start for own in self.shards.own]
         if sharded:
-            moments = [self.shards.gathered(each.split(sizes)) for each in moments]
+            moments = [self.shards.gathered(each) for each in moments]
         flats = dict(zip(("weight", "first", "second"), (self._weights, *moments), strict=True))
         yield {
             f"{kind}/{name}": view

@@ -54,6 +54,7 @@ class Shards:
             self._add(slice(0, layout.in_blocks))
         self._add(slice(layout.in_blocks, layout.size))
         self.own = [bucket.own for bucket in self._buckets]
+        self.sizes = [own.stop - own.start for own in self.own]
 
     def _add(self, whole: slice) -> _Bucket:
         size = (whole.stop - whole.start) // self.ranks.size
@@ -111,11 +112,11 @@ class Shards:
             for bucket in self._buckets:
                 dist.all_gather_into_tensor(weights[bucket.whole], weights[bucket.own])
 
-    def gathered(self, parts: Sequence[Tensor]) -> Tensor:
-        """A whole flat buffer on the host, from each rank's `parts`, which are those of `own`."""
+    def gathered(self, mine: Tensor) -> Tensor:
+        """A whole flat buffer on the host, from each rank's values for `own`, laid end to end."""
         flat = torch.empty(len(self._grads), device="cpu")
         with peers_alive():
-            for bucket, part in zip(self._buckets, parts, strict=True):
+            for bucket, part in zip(self._buckets, mine.split(self.sizes), strict=True):
                 whole = part.new_empty(len(part) * self.ranks.size)
                 dist.all_gather_into_tensor(whole, part)
                 flat[bucket.whole] = whole

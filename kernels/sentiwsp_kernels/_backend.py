@@ -66,8 +66,8 @@ def form_for(device: torch.device) -> str:
 class Kernel:
     """One computation in each implementation. The device of its first argument chooses among them.
 
-    It takes contiguous tensors, checks nothing, and is
-    unknown to autograd. The ops are built on these, and so is the trainer's encoder.
+    It takes contiguous tensors, checks nothing, and is unknown to autograd. The ops are built on
+    these, and so is the trainer's encoder.
     """
 
     def __init__(self, *, triton: Callable[..., Any], numba: str | None, reference: Any) -> None:

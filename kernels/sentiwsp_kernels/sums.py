@@ -51,12 +51,11 @@ add_up = Kernel(
 
 
 def _accumulate(total: Tensor, values: Tensor, scale: Tensor | None, overwrite: bool) -> None:
+    values = values if scale is None else values.float() * scale
     if overwrite:
-        total.copy_(values if scale is None else values.float() * scale)
-    elif scale is None:
-        total.add_(values)
+        total.copy_(values)
     else:
-        total.addcmul_(values, scale)
+        total.add_(values)
 
 
 # `total` gains `values` times the scalar `scale`, or with `overwrite` becomes that.
