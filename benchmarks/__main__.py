@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     from engine.runtime.backend import Backend
     from sentiwsp_kernels._backend import HAS_TRITON
 
-    from . import counts, machine, quality, speed, tables
+    from . import counts, few_labels, machine, quality, speed, tables
+    from .tasks import find_tasks
 
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
@@ -32,8 +33,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             write_json(options.json, results)
 
     if "quality" in options.names:
-        keep({"quality": quality.run(options)})
-        print(tables.markdown(quality.rows(results["quality"])))
+        tasks = find_tasks(options.task_folder, options.tasks, options.output)
+        for name, part in {"few_labels": few_labels, "quality": quality}.items():
+            if name in options.tables:
+                keep({name: part.run(options, tasks)})
+                print(tables.markdown(part.rows(results[name])))
     if "counts" in options.names or (not options.names and not options.case and HAS_TRITON):
         keep({"counts": counts.run(options)})
         print(tables.markdown(counts.rows(results["counts"])))

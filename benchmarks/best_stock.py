@@ -37,7 +37,7 @@ class Tuner:
         return partial(stock.trainer, self._make, self._data, **options)
 
     def fastest(self, choices: list[Options]) -> Options:
-        if self._load.options.quick or len(choices) == 1:
+        if self._load.options.quick or self._load.options.engine_only or len(choices) == 1:
             return choices[0]
         builds = {str(number): self.build(options) for number, options in enumerate(choices)}
         results = measure(

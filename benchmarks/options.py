@@ -20,6 +20,24 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _labels(text: str) -> str:
+    return text if text == "all" else str(_count(text))
+
+
+def _quality_tables(options: argparse.Namespace) -> list[str]:
+    """Both tables, unless the flags are for one of them."""
+    only = set(options.only or ())
+    if (
+        options.labels
+        or options.ratings
+        or options.teacher
+        or only & {"polarity", "shuffled", "all"}
+    ):
+        return ["few_labels"]
+    swept = any(getattr(options, setting) for setting in SWEEPS)
+    return ["quality"] if only or swept else ["few_labels", "quality"]
+
+
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
@@ -48,6 +66,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--preset", choices=PRESETS, help="only this model size")
     add("--case", metavar="TEXT", help="only the cases with this in their names")
     add("--no-compile", action="store_true", help="leave out the torch.compile baselines")
+    add("--engine-only", action="store_true", help="leave out every baseline")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add(
         "--precision",
@@ -62,15 +81,24 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         "--task-folder",
         type=Path,
         metavar="DIR",
-        help="holds SemEval's files, and a folder with train.* and test.* for each other task",
+        help="holds SemEval's files, and for each other task a folder with train.* and test.*, or "
+        "with one table that has a column of domains",
     )
     add("--tasks", nargs="+", metavar="NAME", help="of those, or of --task's (all that are found)")
     add(
         "--only",
         nargs="+",
-        choices=("word", "sentence", "both", "control", "none"),
+        choices=("word", "sentence", "both", "control", "polarity", "shuffled", "all", "none"),
         help="of the variants",
     )
+    add("--labels", nargs="+", type=_labels, metavar="N", help="to fine-tune on (200 1000 all)")
+    add(
+        "--ratings",
+        nargs=2,
+        metavar=("FILE", "COLUMN"),
+        help="add a variant that learns from these",
+    )
+    add("--teacher", metavar="ID_OR_DIR", help="fine-tune this model too, and add its student")
     add("--seeds", type=_count, default=5, metavar="N", help="fine-tuning runs for each score (5)")
     add("--split", choices=("test", "valid"), default="test", help="use valid to choose settings")
     add(
@@ -87,6 +115,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(
             f"there is no benchmark {unknown[0]}. Choose from {', '.join(SPEED)}, counts, quality."
         )
+    options.tables = _quality_tables(options)
     options.compute = Compute(device=options.device, precision=options.precision)
     if options.quick and "quality" in options.names:
         parser.error("quality has no --quick form. Lower --seeds, or name fewer --tasks.")

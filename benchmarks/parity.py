@@ -24,7 +24,8 @@ from engine.data.labelled.splits import Splits, load_splits
 from engine.errors import run_command
 from engine.training import quiet, train
 
-from . import quality, tables
+from . import tables
+from .runs import shown
 
 _BATCH, _LENGTH, _WARMUP, _DECAY = 32, 128, 0.1, 0.01
 
@@ -105,8 +106,7 @@ def _trainer(options: argparse.Namespace, splits: Splits, seed: int, folder: Pat
 
 def rows(results: list[dict[str, Any]]) -> list[list[str]]:
     def cell(accuracies: list[float]) -> str:
-        mean, half = quality.interval([100 * accuracy for accuracy in accuracies])
-        return f"{mean:.1f}" if half is None else f"{mean:.1f} ± {half:.1f}"
+        return shown([100 * accuracy for accuracy in accuracies])
 
     table = [["model", "data", "settings", "engine", "`Trainer`"]]
     for each in results:
@@ -128,7 +128,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--seeds", type=int, default=3, metavar="N")
     add("--json", type=Path, metavar="F", help="add the result to the list in this file")
     options = parser.parse_args(argv)
-    splits = load_splits(LabelledData(options.train, test=options.test), Reading(note=quiet))
+    splits = load_splits(
+        LabelledData(options.train, test=options.test, folds=0), Reading(note=quiet)
+    )
     if not splits.test or splits.has_aspects:
         parser.error("it needs test data, and texts without aspects")
     splits.train, splits.valid = (

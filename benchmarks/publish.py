@@ -2,7 +2,7 @@
 
 A page marks each place with `<!-- speed FILE BENCHMARK... -->`, `<!-- summary FILE TEXT -->` (the
 training cases, or those whose titles match the pattern TEXT), `<!-- counts FILE -->`,
-`<!-- quality FILE -->` or
+`<!-- quality FILE -->`, `<!-- few_labels FILE -->` or
 `<!-- parity FILE -->`, and ends it with `<!-- end -->`.
 """
 
@@ -16,14 +16,15 @@ from typing import Any
 from engine.atomic import write_text
 from engine.errors import run_command
 
-from . import counts, parity, quality, tables
+from . import counts, few_labels, parity, quality, tables
 from .measure import PADDED
 
 RESULTS = Path(__file__).with_name("results")
 DOCS = RESULTS.parents[1] / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 _PLACE = re.compile(
-    r"(<!-- (speed|summary|counts|quality|parity) (.+?) -->\n).*?(<!-- end -->)", re.DOTALL
+    r"(<!-- (speed|summary|counts|quality|few_labels|parity) (.+?) -->\n).*?(<!-- end -->)",
+    re.DOTALL,
 )
 
 
@@ -37,6 +38,8 @@ def filled(page: str) -> str:
         results = _load(name)
         if kind == "quality":
             rows = quality.rows(results["quality"])
+        elif kind == "few_labels":
+            rows = few_labels.rows(results["few_labels"])
         elif kind == "counts":
             rows = counts.rows(results["counts"])
         elif kind == "parity":

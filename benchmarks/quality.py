@@ -6,28 +6,21 @@ is named after all that decides it, so a second run carries on where the first o
 
 from __future__ import annotations
 
-import json
-import shutil
-import statistics
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
-from scipy import stats
-
-from engine.atomic import write_json
 from engine.checksums import digest
 from engine.config.arguments import parse
 from engine.config.spec import flag, specs_of
 from engine.phases.word_settings import WordSettings
 from engine.runtime.tracking import say
-from engine.training import quiet, train
 
+from .few_labels import BASELINE
 from .options import SWEEPS
-from .tasks import Tasks, find_tasks, write_corpus
+from .runs import Runs, gains, name_for, shown
+from .tasks import Tasks, write_corpus
 
 Recipe = dict[str, list[str]]  # The phases to run, each with its own flags.
-BASELINE = "no pre-training"
 ABLATION: dict[str, Recipe] = {
     BASELINE: {},
     "word phase only": {"word": []},
@@ -53,13 +46,6 @@ _PAPER = {
 }
 
 
-def interval(values: list[float]) -> tuple[float, float | None]:
-    """The mean, and half the width of its 95% interval."""
-    if (freedom := len(values) - 1) == 0:
-        return values[0], None
-    return statistics.mean(values), float(stats.t.ppf(0.975, freedom) * stats.sem(values))
-
-
 def _variants(options: Namespace) -> dict[str, Recipe]:
     variants = {
         name: r
@@ -76,48 +62,27 @@ def _variants(options: Namespace) -> dict[str, Recipe]:
     return variants
 
 
-def _name(*deciding: object) -> str:
-    return digest(deciding)[:12]
-
-
-class _Runs:
+class _Runs(Runs):
     def __init__(self, options: Namespace, tasks: Tasks) -> None:
-        self._folder: Path = options.output
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._corpus = self._folder / f"corpus-{_name(tasks, str(options.data))}.txt"
+        super().__init__(options)
+        self._corpus = self.folder / f"corpus-{name_for(tasks, str(options.data))}.txt"
         self.left_out = write_corpus(self._corpus, tasks, options.data)
         self._text = digest(self._corpus.read_text("utf-8"))
-        given = {name: getattr(options, name) for name in ("preset", "config", "device")}
-        self._shared = [f"{flag(name)}={value}" for name, value in given.items() if value]
-        self._start = [f"--model={options.model}"] if options.model else []
-
-    def _train(self, flags: list[str], *content: str) -> tuple[Path, dict[str, Any]]:
-        (settings,) = parse([*self._shared, *flags])
-        folder = self._folder / f"{settings.phase}-{_name(settings.in_force(), content)}"
-        record = folder.with_suffix(".json")
-        if not record.is_file():
-            write_json(record, train([settings.changed(output=str(folder))], quiet))
-            shutil.rmtree(folder if settings.phase == "finetune" else folder / "checkpoints")
-        return folder, json.loads(record.read_bytes())
 
     def pretrain(self, recipe: Recipe) -> list[str]:
         """The flag that names the model at the recipe's end."""
-        start = self._start
+        start = self.start
         for phase, flags in recipe.items():
-            folder, _ = self._train(
-                ["--phase", phase, f"--data={self._corpus}", "--no-split", *start, *flags],
-                self._text,
+            text = [f"--data={self._corpus}", "--no-split"]
+            model, _ = self.train(
+                [f"--phase={phase}", *text, *self.preset, *start, *flags], self._text
             )
-            start = [f"--model={folder / 'model'}"]
+            start = [f"--model={model}"]
         return start
 
-    def finetune(self, start: list[str], task: list[str], seed: int) -> dict[str, Any]:
-        return self._train(["--phase", "finetune", *start, *task, f"--seed={seed}"])[1]
 
-
-def run(options: Namespace) -> dict[str, Any]:
-    tasks, variants = find_tasks(options.task_folder, options.tasks), _variants(options)
-    runs = _Runs(options, tasks)
+def run(options: Namespace, tasks: Tasks) -> dict[str, Any]:
+    variants, runs = _variants(options), _Runs(options, tasks)
     say(
         f"tasks: {', '.join(tasks)}; {runs.left_out:,} held-out sentences were kept out of pre-training"
     )
@@ -139,28 +104,12 @@ def run(options: Namespace) -> dict[str, Any]:
 
 def rows(result: dict[str, Any]) -> list[list[str]]:
     """A gain is over no pre-training with the same seed, averaged over the tasks."""
-
-    def shown(values: list[float], sign: str = "") -> str:
-        mean, margin = interval(values)
-        return f"{mean:{sign}.1f}" + ("" if margin is None else f" ± {margin:.1f}")
-
-    means = {
-        variant: [statistics.mean(seed) for seed in zip(*by_task.values(), strict=True)]
-        for variant, by_task in result["accuracy"].items()
-    }
-    tasks = list(result["accuracy"][BASELINE])
+    baseline = result["accuracy"][BASELINE]
+    tasks = list(baseline)
     table = [[f"{result['split']} accuracy, {result['model']}", *tasks, "gain"]]
     for variant, by_task in result["accuracy"].items():
-        gains = [
-            ours - theirs for ours, theirs in zip(means[variant], means[BASELINE], strict=True)
-        ]
-        table.append(
-            [
-                variant,
-                *map(shown, by_task.values()),
-                "" if variant == BASELINE else shown(gains, "+"),
-            ]
-        )
+        gain = "" if variant == BASELINE else shown(gains(by_task, baseline), "+")
+        table.append([variant, *map(shown, by_task.values()), gain])
     for size, figures in _PAPER.items() if result["split"] == "test" else ():
         for variant, row in zip(ABLATION, figures, strict=False):
             paper = dict(zip(_PAPER_TASKS, row, strict=True))

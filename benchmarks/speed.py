@@ -7,6 +7,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,10 @@ def run(
         for number, (benchmark, name, make) in enumerate(chosen, 1):
             note(f"[{number}/{len(chosen)}] {benchmark}: {name}")
             case = make(name)
+            if (
+                options.engine_only
+            ):  # Where a case has no engine, its first contender stands for it.
+                case.contenders = dict(islice(case.contenders.items(), 1))
             results = measure(
                 case, options.compute, 2 if options.quick and not backend.on_gpu else 5
             )

@@ -65,6 +65,8 @@ def speed_rows(cases: list[dict[str, Any]], matrix_rate: float) -> Rows:
     rows = [["case", "contender", "a second", "spread", "ratio", "peak MiB", "matrix rate"]]
     for case in cases:
         title, failed = f"{case['benchmark']}: {case['name']}", {}
+        # A stored file may join several runs, and a shared machine's rate drifts between them.
+        peak = case.get("matrix_rate", matrix_rate)
         for name, result in case["results"].items():
             if "failed" in result:
                 failed[name] = result["failed"]
@@ -80,7 +82,7 @@ def speed_rows(cases: list[dict[str, Any]], matrix_rate: float) -> Rows:
                     else "one run",
                     _times(times),
                     f"{result['memory'] / 2**20:,.0f}",
-                    f"{rate * case['flops'] / matrix_rate:.0%}" if case["flops"] else "",
+                    f"{rate * case['flops'] / peak:.0%}" if case["flops"] else "",
                 ]
             )
             title = ""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +14,10 @@ from engine.config.arguments import SPECS, parse
 from engine.data.corpus.sentences import sentence_splitter
 from engine.data.corpus.sources import find_source
 from engine.data.files.opening import Reading
+from engine.data.files.tables import read_table
 from engine.data.labelled.held_out import HeldOut
 from engine.data.labelled.paper_tasks import semeval_files
-from engine.data.labelled.splits import load_splits
+from engine.data.labelled.splits import Splits, load_splits
 from engine.errors import UserError
 from engine.phases.word_settings import WordSettings
 from engine.training import quiet
@@ -23,8 +26,22 @@ TASKS = SPECS["task"].choices
 Tasks = dict[str, list[str]]  # Each task's flags for `engine.train`.
 
 
-def find_tasks(folder: Path | None, names: list[str] | None) -> Tasks:
-    """MR, SemEval's files under `folder`, and each of its folders with a train and a test file."""
+def _domains(file: Path, output: Path) -> Tasks:
+    """A task for each value of a table's column "domain". Every fourth row is for testing."""
+    table, rows = read_table(file, Reading(note=quiet)), defaultdict(list)
+    for row in table.rows if "domain" in table.columns else ():
+        domain = re.sub(r"\W", "_", str(row.pop("domain")))
+        rows[f"{file.parent.name}-{domain}"].append(json.dumps(row, default=str) + "\n")
+    output.mkdir(parents=True, exist_ok=True)
+    for name, lines in rows.items():
+        write_text(output / f"{name}-train.jsonl", "".join(x for n, x in enumerate(lines) if n % 4))
+        write_text(output / f"{name}-test.jsonl", "".join(lines[::4]))
+    return {n: [f"--{s}={output / n}-{s}.jsonl" for s in ("train", "test")] for n in rows}
+
+
+def find_tasks(folder: Path | None, names: list[str] | None, output: Path) -> Tasks:
+    """MR, SemEval's files under `folder`, and each of its folders with a train and a test file, or
+    with one table of several domains."""
     found = {"mr": ["--task", "mr"]}
     for part in sorted(folder.iterdir()) if folder else []:
         stems = {
@@ -37,6 +54,9 @@ def find_tasks(folder: Path | None, names: list[str] | None) -> Tasks:
                 for split in ("train", "valid", "test")
                 if split in stems
             ]
+        elif len(stems) == 1:
+            with suppress(UserError):
+                found |= _domains(next(iter(stems.values())), output)
     for task in ("lap14", "res14") if folder else ():
         with suppress(UserError):
             semeval_files(task, str(folder))
@@ -46,6 +66,11 @@ def find_tasks(folder: Path | None, names: list[str] | None) -> Tasks:
             f"There is no task {unknown[0]}. Choose from {', '.join(dict.fromkeys([*found, *TASKS]))}."
         )
     return {name: found.get(name, ["--task", name]) for name in names or found}
+
+
+def splits_of(flags: list[str]) -> Splits:
+    (settings,) = parse(["--phase=finetune", "--folds=0", *flags])
+    return load_splits(settings.labelled, Reading(note=quiet))
 
 
 def documents_of(data: Path | None) -> Iterator[str]:
@@ -59,16 +84,13 @@ def _letters(text: str) -> str:
     return re.sub(r"-[lr]rb-|[^a-z0-9]", "", text.casefold())
 
 
-def write_corpus(path: Path, tasks: Tasks, data: Path | None) -> int:
+def write_corpus(path: Path, tasks: Tasks, data: Path | None, whole_texts: bool = False) -> int:
     """Writes the sentences of `data`, or else of the tasks' training text, one a line.
 
-    Those in any task's validation or test data are left out, and their number is returned.
+    Those in any task's validation or test data are left out, and their number is returned. With
+    `whole_texts`, a text's sentences share a line.
     """
-    split, reading = sentence_splitter(), Reading(note=quiet)
-    splits = [
-        load_splits(parse(["--phase", "finetune", *flags])[0].labelled, reading)
-        for flags in tasks.values()
-    ]
+    split, splits = sentence_splitter(), [splits_of(flags) for flags in tasks.values()]
     held = HeldOut(same=_letters)
     for text in (text for each in splits for text in each.held_out_texts()):
         held.add([text, *split(text)])
@@ -79,7 +101,7 @@ def write_corpus(path: Path, tasks: Tasks, data: Path | None) -> int:
     for text in dict.fromkeys(texts):
         parts = split(text)
         safe = [] if text in held else [part for part in parts if part not in held]
-        kept += [" ".join(part.split()) for part in safe]
+        kept += [" ".join(part.split()) for part in ([" ".join(safe)] if whole_texts else safe)]
         left_out += len(parts) - len(safe)
-    write_text(path, "".join(f"{sentence}\n" for sentence in kept))
+    write_text(path, "".join(f"{sentence}\n" for sentence in kept if sentence))
     return left_out

@@ -36,6 +36,7 @@ _PACKAGES = (
 _STEPS = {
     "word step": "--phase=word --from-scratch",
     "sentence step": "--phase=sentence --from-scratch --steps=0",
+    "polarity step": "--phase=polarity --from-scratch",
     "fine-tuning step": "--phase=finetune --from-scratch",
     "Bi-LSTM step": "--phase=finetune --model=bilstm-attention",
 }

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from .chaining import as_begun, control_of, following, phases_to_run, with_same_validation
 from .checks.step import check_run
-from .config.settings import DATA_RULES, Say, Settings, resolve, with_model_chosen
+from .config.default_model import Machine, with_model_chosen
+from .config.settings import Say, Settings, resolve
 from .config.spec import flat_values, specs_of
-from .errors import Interrupted, check_format, ran_out_of_memory
+from .errors import Interrupted, ran_out_of_memory
 from .models.pretrained import Pretrained
-from .reporting.pages import write_card, write_report
+from .reporting.pages import write_card, write_overview, write_report
+from .reporting.results import conclusion
 from .runtime import tracking
 from .runtime.backend import Backend
 from .runtime.loop import Loop
@@ -32,7 +39,9 @@ def build_phase(
     request: Settings, backend: Backend, say: Say = quiet, later: Sequence[Settings] = ()
 ) -> Phase:
     """Opens the model, reads the data, resolves the settings, and builds the phase from the three."""
-    request = with_model_chosen(request, backend.on_gpu)
+    machine = Machine(backend.on_gpu, torch.get_num_threads(), backend.dtype == torch.bfloat16)
+    if not request.start.model:  # Ranks may have different numbers of threads, so one chooses.
+        request = backend.ranks.on_writer(partial(with_model_chosen, request, later, machine, say))
     source = Pretrained.starting(request.start, request.training.dropout)
     model = source.facts()
     backend = backend.for_family(source.family)
@@ -79,20 +88,6 @@ def _resume_explained(settings: Settings, say: Say) -> Iterator[None]:
     except (Interrupted, SystemExit, KeyboardInterrupt):
         say(f"to resume, run: {settings.resume_command}")
         raise
-
-
-def _as_begun(request: Settings, stored: dict[str, Any], say: Say) -> Settings:
-    """Keeps what a stored run began with, where the default may have changed since."""
-    rules, output = stored.get("data_rules", 1), request.run.output
-    check_format(f"The data of {output}", rules, DATA_RULES)
-    if rules < DATA_RULES:
-        say(f"{output} was begun by an earlier release, so it reads its data as that did")
-    if not request.start.model:  # The default follows the device.
-        request = request.with_defaults(preset=stored["settings"].get("preset"))
-    for name, spec in specs_of(type(request)).items():
-        if spec.earlier is not None:
-            request = request.with_defaults(**{name: stored["settings"].get(name, spec.earlier)})
-    return request.changed(data_rules=rules)
 
 
 def _paths_read(settings: Settings) -> list[str]:
@@ -148,7 +143,8 @@ def _run(
     overwrite = request.run.overwrite and restarts() == 0  # A launcher's restart resumes.
     tracking.check_trackers(request)
     if not overwrite and (stored := ranks.on_writer(folder.stored)):
-        request = _as_begun(request, stored, say)
+        request = as_begun(request, stored, say)
+    request = with_same_validation(request)
     later = [each.changed(data_rules=request.data_rules) for each in later]
     phase = build_phase(request, backend, say, later)
     loop, settings = Loop(phase), phase.settings
@@ -158,9 +154,15 @@ def _run(
         say(f"self-check: {check_run(loop)}")
     folders = [(folder, settings), *((RunFolder(each.run.output), each) for each in later)]
     try:
-        if finished := ranks.on_writer(lambda: _begin(phase, folders, overwrite)):
+        if finished := ranks.on_writer(partial(_begin, phase, folders, overwrite)):
             say(f"{folder.path} is already finished; pass --overwrite to train it again")
             return settings, finished
+        if control := control_of(request, say):
+            # The control trains first. The phase is built again after it, to hold one model at a time.
+            del loop, phase
+            result = _run_control(control, backend, say)
+            loop = Loop(build_phase(request, backend))
+            loop.phase.say, loop.phase.control = say, result
         with _resume_explained(settings, say):
             summary = _train_and_export(loop, folder)
     finally:
@@ -170,42 +172,31 @@ def _run(
     return settings, summary
 
 
-def _conclusion(summary: Summary, say: Say) -> None:
-    if summary.get("test_texts_in_train") and "a held-out text" not in summary["left_out"]:
-        say(f"warning: {summary['test_texts_in_train']:,} test texts are also in the training data")
-    for misfit in summary.get("misfits", ()):
-        say(f"warning: {misfit}")
-    if summary.get("one_class"):
-        advice = "" if summary.get("misfits") else "; train longer or change --lr"
-        say(f"warning: the model predicts one class for every text{advice}")
-    for split in ("valid", "test"):
-        if scores := summary.get(split):
-            say(f"{split} accuracy: {scores['accuracy']:.4f}, macro-F1: {scores['macro_f1']:.4f}")
-
-
-def _following(request: Settings, first_model: str | None, done: list[Settings]) -> Settings:
-    """A later phase starts from the model of the one before it, unless its table names another."""
-    # The first phase has cleared every folder.
-    request = request.changed(overwrite=False, data_rules=done[0].data_rules)
-    if request.start.model != first_model:
-        return request
-    model = str(Path(done[-1].run.output, "model"))
-    request = request.changed(model=model, from_scratch=False, revision=None)
-    return request.with_defaults(preset=done[0].start.preset)
+def _run_control(request: Settings, backend: Backend, say: Say) -> tuple[Path, Summary]:
+    say("the same fine-tune without pre-training comes first, to compare with (--no-comparison)")
+    gc.collect()
+    settings, summary = _run(request, backend, [], lambda line: say(f"[no pre-training] {line}"))
+    gc.collect()
+    return Path(settings.run.output), summary
 
 
 def train(requests: list[Settings], say: Say = tracking.say) -> Summary:
     """Runs the phases in order, and returns the last one's summary."""
     ranks = Ranks.join(Backend.for_command(requests[0].compute).device)
     say = say if ranks.writes else quiet
+    requests = phases_to_run(requests, say)
     done: list[Settings] = []
     for request in requests:
         if done:
-            request = _following(request, requests[0].start.model, done)
+            request = following(request, requests[0].start.model, done)
         backend = replace(Backend.for_command(request.compute), ranks=ranks)
         with _memory_explained():
             settings, summary = _run(request, backend, [] if done else requests[1:], say)
         done.append(settings)
-        _conclusion(summary, say)
+        for line in conclusion(summary):
+            say(line)
+    if len(done) > 1:
+        folders = [Path(each.run.output) for each in done]
+        say(ranks.on_writer(lambda: write_overview(folders, summary)))
     ranks.leave()
     return summary

@@ -152,6 +152,7 @@ def plan(on_gpu: bool, folder: Path) -> tuple[list[Step], list[Step], list[Step]
         ),
         train("word", f"--phase word {model} --steps 40 --profile"),
         train("sentence", f"--phase sentence {model} {mining}", *refresher),
+        train("polarity", f"--phase polarity {model} --steps 40"),
         train("finetune", f"--phase finetune {model} --steps 40"),
         train("bilstm", "--phase finetune --model bilstm-attention --steps 20"),
         sanitize("memcheck", ""),

@@ -112,9 +112,10 @@ def flags(models, reviews):
         "word": f"{shared} word {text} --steps 8",
         "sentence": f"{shared} sentence {text} --inbatch-steps 2 --steps 9 --refresh-every 3 "
         "--top-k 8 --negatives 2 --search torch",
-        "finetune": f"{shared} finetune --train {reviews} --batch-size 25 --epochs 2",
+        "polarity": f"{shared} polarity {text} --steps 8",
+        "finetune": f"{shared} finetune --train {reviews} --batch-size 25 --epochs 2 --folds 0",
         "bilstm": f"--phase finetune --device cpu --model bilstm-attention --train {reviews} "
-        "--batch-size 25 --steps 6 --max-length 12",
+        "--batch-size 25 --steps 6 --max-length 12 --folds 0",
     }
     # ModernBERT has no dropout of its own.
     modern = f"--model {models}/modernbert --dropout 0.1"

@@ -123,7 +123,7 @@ def request_for(phase="word", **values):
 
 
 def splits_of(note=print, problem="auto", **values):
-    request = request_for(**values)
+    request = request_for(**{"folds": 0} | values)
     load = RULES[request.data_rules].load_splits
     return load(request.labelled, Reading.of(request.files, note), problem)
 

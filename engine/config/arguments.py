@@ -19,7 +19,8 @@ from .settings import Settings
 from .spec import Spec, flag, specs_of
 
 RUNNING = ("device", "precision", "kernels")
-SPECS = {"phase": Spec("what to train", "word", choices=(*PHASES, "all"))} | {
+_PHASE = Spec("what to train, or several in order", "word", choices=(*PHASES, "all"), count="+")
+SPECS = {"phase": _PHASE} | {
     name: spec for kind in PHASES.values() for name, spec in specs_of(kind).items()
 }
 Tables = dict[str, dict[str, Any]]  # A config file's settings: "" for the top level, then by phase.
@@ -92,22 +93,31 @@ def _resume_command(argv: Sequence[str], config_overwrites: bool) -> str:
     return quote([*launcher, "-m", "engine.train", *words])
 
 
-def _check_places(chosen: str, top: dict[str, Any], flags: dict[str, Any]) -> None:
+def _chosen_phases(names: Sequence[str]) -> list[str]:
+    phases = [phase for name in names for phase in (PHASES if name == "all" else [name])]
+    if len(set(phases)) < len(phases):
+        raise UserError(f"--phase {' '.join(names)} has a phase twice. Name each one once.")
+    if "finetune" in phases[:-1] and "all" not in names:
+        raise UserError("--phase has finetune before another phase. It must come last.")
+    return phases
+
+
+def _check_places(phases: list[str], top: dict[str, Any], flags: dict[str, Any]) -> None:
     for name in top | flags:
-        if chosen == "all" and SPECS[name].per_phase:
-            *others, last = (f"[{phase}]" for phase in PHASES)
+        if len(phases) > 1 and SPECS[name].per_phase:
+            *others, last = (f"[{phase}]" for phase in phases)
             raise UserError(
-                f"{flag(name)} differs by phase. With --phase all, put {name} under "
+                f"{flag(name)} differs by phase. With several phases, put {name} under "
                 f"{', '.join(others)} or {last} in a --config file."
             )
-        if chosen != "all" and name in flags and chosen not in _phases_with(name):
+        if name in flags and set(phases).isdisjoint(_phases_with(name)):
             raise UserError(f"{flag(name)} is for --phase {' or '.join(_phases_with(name))}.")
 
 
 def parse(argv: Sequence[str] | None = None) -> list[Settings]:
     parser = argparse.ArgumentParser(
         "python -m engine.train",
-        usage="%(prog)s --phase PHASE [options]",
+        usage="%(prog)s --phase PHASE [PHASE ...] [options]",
         description="Train SentiWSP. Defaults are in brackets.",
         allow_abbrev=False,
     )
@@ -117,17 +127,24 @@ def parse(argv: Sequence[str] | None = None) -> list[Settings]:
     flags = given_settings(arguments)
     tables = _read_config(arguments.config) if arguments.config else {"": {}}
     shared = tables[""] | flags
-    chosen = shared.get("phase", SPECS["phase"].default)
-    output = shared.get("output", f"runs/{chosen}")
-    _check_places(chosen, tables[""], flags)
+    names = shared.get("phase", [_PHASE.default])
+    phases, output = _chosen_phases(names), shared.get("output", f"runs/{'-'.join(names)}")
+    _check_places(phases, tables[""], flags)
     overwrites = any(table.get("overwrite") for table in tables.values())
     command = _resume_command(sys.argv[1:] if argv is None else argv, overwrites)
     requests = []
-    for phase in PHASES if chosen == "all" else [chosen]:
+    for phase in phases:
         values = tables[""] | tables.get(phase, {}) | flags
-        values["output"] = str(Path(output, phase)) if chosen == "all" else output
-        requests.append(PHASES[phase](resume_command=command).changed(**values))
+        values["output"] = str(Path(output, phase)) if len(phases) > 1 else output
+        request = PHASES[phase](resume_command=command, optional=phase not in names)
+        requests.append(request.changed(**values))
         if conflict := next(requests[-1].conflicts(), None):
             raise UserError(conflict)
+    if any(request.needs_fixed_validation for request in _chained(requests)):
+        requests = [request.changed(folds=0) for request in requests]
+    return _chained(requests)
+
+
+def _chained(requests: list[Settings]) -> list[Settings]:
     *earlier, last = requests
     return [*(request.changed(last_phase=last) for request in earlier), last]

@@ -16,6 +16,7 @@ class Preset:
     sentence_batch: int = 64
     word_lr: float = 2e-5
     sentence_lr: float = 2e-5
+    polarity_lr: float = 2e-5
     finetune_lr: float = 2e-5
     scratch_lr: float = 2e-4
     temperature: float = 0.05
@@ -30,6 +31,7 @@ def _electra(size: str) -> tuple[str, str]:
 
 
 _TINY = "google/bert_uncased_L-2_H-128_A-2"
+_MINI = "sentence-transformers/all-MiniLM-L6-v2"
 PRESETS = {
     "tiny": Preset(
         _TINY,
@@ -41,14 +43,40 @@ PRESETS = {
         sentence_batch=32,
         word_lr=3e-4,
         sentence_lr=5e-5,
+        polarity_lr=1.5e-4,
         finetune_lr=3e-4,
         scratch_lr=1e-3,
         word_steps=1_000,
         inbatch_steps=100,
         hard_steps=200,
     ),
+    # It is sized so that all four phases take a few minutes on two CPU cores.
+    "mini": Preset(
+        _MINI,
+        _MINI,
+        384,
+        (6, 384),
+        (2, 128),
+        word_batch=32,
+        sentence_batch=16,
+        word_lr=1e-5,
+        sentence_lr=1e-5,
+        polarity_lr=5e-5,
+        finetune_lr=1e-4,
+        scratch_lr=5e-4,
+        word_steps=100,
+        inbatch_steps=25,
+        hard_steps=50,
+        windows=2,
+    ),
     "small": Preset(
-        *_electra("small"), 128, (12, 256), (12, 256), finetune_lr=1e-4, scratch_lr=5e-4
+        *_electra("small"),
+        128,
+        (12, 256),
+        (12, 256),
+        polarity_lr=5e-5,
+        finetune_lr=1e-4,
+        scratch_lr=5e-4,
     ),
     "base": Preset(*_electra("base"), 768, (12, 768), (12, 256)),
     "large": Preset(
@@ -60,6 +88,7 @@ PRESETS = {
         sentence_batch=32,
         word_lr=1e-5,
         sentence_lr=1e-5,
+        polarity_lr=1e-5,
         finetune_lr=1e-5,
     ),
 }

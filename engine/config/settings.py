@@ -8,9 +8,9 @@ the model and the data. Its result is frozen, and everything that trains is buil
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from ..errors import UserError
 from .presets import PRESETS, Preset, preset_for_width
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ..runtime.backend import Backend
     from ..runtime.phase import Phase
 
-DATA_RULES = 3  # The number of the newest rules in `data/rules.py`.
+DATA_RULES = 4  # The number of the newest rules in `data/rules.py`.
 Say = Callable[[str], None]
 
 
@@ -36,6 +36,8 @@ class ModelFacts:
     usual_length: int | None  # What fine-tuning cuts texts to. With None, that follows the data.
     pretrains: bool = True
     defaults: Mapping[str, Any] = field(default_factory=dict)  # These win over the preset's.
+    knows_polarity: bool = False  # Whether it has the polarity phase's head.
+    usual_epochs: int | None = None  # For fine-tuning, if it needs more than an encoder does.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ class DataFacts:
     size: int  # Sentences, or training examples.
     has_aspects: bool = False
     usual_length: int | None = None  # Tokens that hold nearly every text. Only some models ask.
+    mean_length: float = 32  # In tokens.
+    scored: int = 0  # Validation and test examples.
+    folds: int = 0  # Of the cross-validation, if there is one.
+
+
+class Work(NamedTuple):
+    """What a phase costs, in tokens that one encoder trains on. Reading one costs a third of that."""
+
+    tokens: float
+    largest_step: float
 
 
 @dataclass(frozen=True)
@@ -67,6 +79,10 @@ class Settings(ABC):
     # These follow from the command and from the run's folder, and have no flags.
     data_rules: int = DATA_RULES  # The rules for reading data that the run began with.
     last_phase: Settings | None = None  # No earlier phase may see its held-out texts.
+    model_facts: ModelFacts | None = None  # `resolve` fills it in, for `data_defaults`.
+    model_is_default: bool = False  # Whether the engine chose the model by the time that it takes.
+    optional: bool = False  # Whether it was asked for only by `--phase all`.
+    is_control: bool = False  # Whether it shows what another run would be without pre-training.
     resume_command: str = "the same command without --overwrite"
 
     def changed(self, **values: Any) -> Self:
@@ -112,6 +128,29 @@ class Settings(ABC):
         """Whether the phase has updates that `--steps` does not count."""
         return False
 
+    def reason_to_skip(self) -> str | None:
+        """Why `--phase all` should go on without this phase."""
+        return None
+
+    @property
+    def needs_fixed_validation(self) -> bool:
+        """Whether the phase sees the training rows' labels, so that they can't be cross-validated."""
+        return False
+
+    @property
+    def wants_control(self) -> bool:
+        """Whether a pre-trained model is compared with the one that it started from."""
+        return False
+
+    @abstractmethod
+    def survey(self) -> DataFacts:
+        """Rough facts about the data, to choose a model by. It needs no tokenizer."""
+
+    def work(self, data: DataFacts, pretrained: bool) -> Work:
+        """For resolved settings. `pretrained` is whether the command has several phases."""
+        step = self.training.batch_size * min(data.mean_length, self.training.max_length)
+        return Work(self.training.steps * step, step)
+
     @abstractmethod
     def model_defaults(self, model: ModelFacts) -> dict[str, Any]:
         """The defaults that follow from the model and the preset."""
@@ -132,19 +171,14 @@ class Settings(ABC):
 S = TypeVar("S", bound=Settings)
 
 
-def with_model_chosen(request: S, on_gpu: bool) -> S:
-    """Where the user names no model, the preset does."""
-    if request.start.model:
-        return request
-    request = request.with_defaults(preset="base" if on_gpu and request.has_own_data else "tiny")
-    if request.start.from_scratch:
-        return request
-    return request.changed(model=request.preset.discriminator)
+def rough_length(texts: Sequence[str]) -> float:
+    """The mean number of tokens, for English."""
+    return sum(min(len(text), 2000) for text in texts) / max(len(texts), 1) / 4 + 2
 
 
 def resolve(request: S, model: ModelFacts, data: DataFacts | None = None) -> S:
     """The settings in force. Without `data`, they are just complete enough to read the data."""
-    settings = request.with_defaults(**model.defaults)
+    settings = request.changed(model_facts=model).with_defaults(**model.defaults)
     if model.pretrains:  # The presets are for encoders.
         settings = settings.with_defaults(preset=preset_for_width(model.width))
         if settings.start.from_scratch:

@@ -9,6 +9,7 @@ from .spec import AUTO, setting
 
 LSTMS = ("bilstm", "bilstm-attention")
 LONGEST = 8192  # tokens
+FEW_LABELS = 1000  # A tenth of so few rows is too small to validate on, and too large to spare.
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ class Run:
 class Start:
     """The model that a phase starts from."""
 
-    preset: Literal["tiny", "small", "base", "large"] = setting(
+    preset: Literal["tiny", "mini", "small", "base", "large"] = setting(
         AUTO,
-        "the model and the defaults to use (follows --model; without one, base for your own data "
-        "on a GPU and otherwise tiny)",
+        "the model and the defaults to use (follows --model; without one, your own data gets base "
+        "on a GPU, and on a CPU the best model that takes about ten minutes)",
     )
     model: str = setting(
         AUTO,
@@ -56,12 +57,17 @@ class CorpusOptions:
         source=True,
     )
     lexicon: tuple[str, ...] | None = setting(
-        None, "your own lists of sentiment words", source=True
+        None,
+        "your own lists of sentiment words; the polarity phase needs their scores",
+        source=True,
     )
     no_split: bool = setting(False, "take each row as one sentence")
     pack: bool = setting(False, "join a document's sentences into blocks of --max-length")
     max_sentences: int = setting(
-        AUTO, "train on a seeded sample of this many (word: all; sentence: 500,000)", low=1
+        AUTO,
+        "train on a seeded sample of this many (all; sentence: 500,000; with ratings or a "
+        "teacher: 200,000)",
+        low=1,
     )
 
 
@@ -73,7 +79,15 @@ class LabelledData:
         source=True,
     )
     valid: str | None = setting(
-        None, "labelled validation data (a tenth of the training data)", source=True
+        None,
+        "labelled validation data (a tenth of the training data, but see --folds)",
+        source=True,
+    )
+    folds: int = setting(
+        3,
+        f"with no --valid and at most {FEW_LABELS:,} rows, train on all of them, and validate by "
+        "this many folds; 1 skips validation, and 0 sets a tenth aside instead",
+        high=20,
     )
     test: str | None = setting(None, "labelled test data, which is scored once", source=True)
     task: Literal["sst5", "mr", "imdb", "yelp2", "yelp5", "lap14", "res14"] | None = setting(
@@ -129,8 +143,8 @@ class Training:
     )
     max_length: int = setting(
         AUTO,
-        "the most tokens in a sequence (128; to fine-tune, the model's own; Bi-LSTM: follows the "
-        "data)",
+        "the most tokens in a sequence (128; polarity: 512; to fine-tune, the model's own; Bi-LSTM: "
+        "follows the data)",
         low=4,
         high=LONGEST,
         per_phase=True,

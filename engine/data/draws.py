@@ -14,6 +14,7 @@ class Purpose(IntEnum):  # A stored run depends on these numbers.
     REPLACE = 3
     DROPOUT = 4
     SPLIT = 6
+    WORDS = 7
 
 
 def random_stream(seed: int, step: int, purpose: Purpose) -> np.random.Generator:

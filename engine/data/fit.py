@@ -5,6 +5,7 @@ from __future__ import annotations
 # The bundled list holds 21% of the words of English Wikipedia and about 35% of those of reviews and
 # tweets, but 8% of Spanish or German tweets. A short list such as AFINN still holds 4% to 10%.
 _LEAST_BUNDLED, _LEAST_OWN = 0.12, 0.005
+_LEAST_SIGNED = 0.03  # The bundled lexicon with scores is much stricter.
 _MOST_UNKNOWN = 0.03  # Text that suits a vocabulary has about 0.1%.
 
 
@@ -18,8 +19,9 @@ def vocabulary_misfit(unknown: int, tokens: int) -> str | None:
     )
 
 
-def lexicon_misfit(sentiment: int, words: int, bundled: bool) -> str | None:
-    if sentiment >= (_LEAST_BUNDLED if bundled else _LEAST_OWN) * words:
+def lexicon_misfit(sentiment: int, words: int, bundled: bool, signed: bool = False) -> str | None:
+    least = _LEAST_OWN if not bundled else _LEAST_SIGNED if signed else _LEAST_BUNDLED
+    if sentiment >= least * words:
         return None
     which = "the bundled lexicon is English, and" if bundled else "the lexicon"
     return (

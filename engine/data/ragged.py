@@ -19,7 +19,7 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def padded(values: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
-    result = np.full(size, fill, values.dtype)
+    result = np.full((size, *values.shape[1:]), fill, values.dtype)
     result[: len(values)] = values
     return result
 

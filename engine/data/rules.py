@@ -7,7 +7,7 @@ change that would give other data from the same files adds new rules here and ke
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config.topics import LabelledData
@@ -36,6 +36,12 @@ class Rules:
     read_table: Callable[[Path, Reading], Table] | None = None  # For those files.
     digested_files: Callable[[list[Path]], list[Path]] = list  # Given a model's weight files.
     fixed_length: int | None = None  # For a model whose length would follow the data.
+    # Whether fine-tuning allows for chance in a small validation set, and has a control.
+    guards_few_labels: bool = True
+
+
+def _splits_without_folds(data: LabelledData, reading: Reading, problem: str) -> Splits:
+    return load_splits(replace(data, folds=0), reading, problem)
 
 
 RULES = {
@@ -51,7 +57,9 @@ RULES = {
         read_table=version1.read_table,
         digested_files=version1.weight_files,
         fixed_length=48,
+        guards_few_labels=False,
     ),
-    2: Rules(2, coder=version2.Coder),
-    3: Rules(3),
+    2: Rules(2, _splits_without_folds, coder=version2.Coder, guards_few_labels=False),
+    3: Rules(3, _splits_without_folds, guards_few_labels=False),
+    4: Rules(4),
 }

@@ -164,6 +164,26 @@ class Tokenizer:
         """A sequence without its special tokens."""
         return tokens[:-2] if self.cls_last else tokens[1:-1]
 
+    @cached_property
+    def _pair(self) -> list[tuple[int | None, int, int]]:
+        """A pair of one-token texts. Each token has the number of its text, its id and its type."""
+        pair = self._built.encode(self._token("mask"), self._token("mask"))
+        return list(zip(pair.sequence_ids, pair.ids, pair.type_ids, strict=True))
+
+    def framed_pair(
+        self, aspect: Sequence[int], text: Sequence[int], max_length: int
+    ) -> tuple[list[int], list[int]]:
+        """The ids and the types of an aspect with its text, arranged as `encode` does."""
+        room = max(max_length - (len(self._pair) - 2), 0)
+        aspect = aspect[: room // 2]
+        parts = aspect, text[: room - len(aspect)]
+        tokens = [
+            (each, kind)
+            for part, special, kind in self._pair
+            for each in ([special] if part is None else parts[part])
+        ]
+        return [each for each, _ in tokens], [kind for _, kind in tokens]
+
     @property
     def last_type(self) -> int:
         """The token type of a single text's last token."""

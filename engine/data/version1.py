@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -273,7 +273,7 @@ def load_lexicon(paths: Sequence[str] | None, note: Callable[[str], None]) -> fr
 
 
 class _Codes(TokenizersWords):
-    def __init__(self, tokenizer: Tokenizer, lexicon: frozenset[str], prefix: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, lexicon: Collection[str], prefix: str) -> None:
         super().__init__(tokenizer, lexicon, prefix)
         self.tokenizer = tokenizer.build()
         self.tokenizer.encode_special_tokens = True

@@ -71,7 +71,12 @@ class Model:
     def open(
         cls, name: str, device: str = "auto", precision: str = "auto", revision: str | None = None
     ) -> Model:
-        backend, source = Backend.choose(device, precision), Pretrained.open(name, revision)
+        Backend.choose(device, precision)  # A bad device must not wait for a download.
+        return cls.on(Pretrained.open(name, revision), device, precision)
+
+    @classmethod
+    def on(cls, source: Pretrained, device: str, precision: str) -> Model:
+        backend = Backend.choose(device, precision)
         if source.family.predicts_in_fp32 and precision == "auto":
             backend = replace(backend, dtype=torch.float32)
         return cls(source, backend.for_family(source.family))

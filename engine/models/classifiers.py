@@ -77,8 +77,9 @@ def new_classifier(source: Pretrained, task: Task, seed: int) -> tuple[Classifie
 
 
 def export_classifier(
-    folder: Path, source: Pretrained, model: Classifier, task: Task, inputs: Inputs
+    folder: Path, source: Pretrained, model: Classifier, task: Task, inputs: Inputs, **facts: bool
 ) -> None:
+    """`facts` are kept in its config, beside `inputs`."""
     outdated = ("num_labels", "function_to_apply")
     config = {key: value for key, value in source.config.items() if key not in outdated}
     source.export(
@@ -86,5 +87,5 @@ def export_classifier(
         {"encoder": model.encoder, "classifier": model.head},
         max_length=inputs.max_length,
         pooling=model.encoder.pooling,
-        config=config | task.config() | {"sentiwsp": asdict(inputs)},
+        config=config | task.config() | {"sentiwsp": asdict(inputs) | facts},
     )

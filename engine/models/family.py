@@ -35,6 +35,7 @@ class Family(ABC):
     predicts_in_fp32 = False
     adam_eps = 1e-6
     defaults: ClassVar[Mapping[str, Any]] = {}  # Settings that win over the preset's.
+    usual_epochs: int | None = None  # For fine-tuning, if it needs more than an encoder does.
 
     width: int
     layers: int

@@ -120,6 +120,8 @@ class Pretrained:
             family.usual_length,
             family.pretrains,
             family.defaults,
+            bool(self.config.get("sentiwsp", {}).get("polarity")),
+            family.usual_epochs,
         )
 
     def identity(self, rules: Rules) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from ..config.settings import Settings
 from .finetune_settings import FinetuneSettings
+from .polarity_settings import PolaritySettings
 from .sentence_settings import SentenceSettings
 from .word_settings import WordSettings
 
@@ -9,5 +10,6 @@ from .word_settings import WordSettings
 PHASES: dict[str, type[Settings]] = {
     "word": WordSettings,
     "sentence": SentenceSettings,
+    "polarity": PolaritySettings,
     "finetune": FinetuneSettings,
 }

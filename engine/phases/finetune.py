@@ -1,13 +1,13 @@
-"""Fine-tuning: validation after each epoch picks the weights, and the test data is scored once."""
+"""Fine-tuning. Validation picks the epoch, or else cross-validation scores a model of all the rows."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..config.settings import Say
@@ -15,10 +15,11 @@ from ..data.draws import Order, dropout_keys
 from ..data.fit import vocabulary_misfit
 from ..data.labelled.examples import Example
 from ..data.labelled.splits import Splits
-from ..data.ragged import IGNORED, padded
+from ..data.ragged import IGNORED, Ragged, padded
+from ..data.rules import RULES
 from ..data.tokenizer import Encoded
 from ..inference.scoring import scores_of, word_weights
-from ..models.classifiers import Inputs, export_classifier, new_classifier
+from ..models.classifiers import Inputs, export_classifier, load_classifier, new_classifier
 from ..models.groups import Group, parameter_groups
 from ..models.heads import Classifier
 from ..models.layers import Batch
@@ -28,7 +29,13 @@ from ..runtime.nvtx import nvtx_range
 from ..runtime.phase import Outcome, Phase, Step
 from ..runtime.tracking import Metrics
 from ..tasks import SingleLabel, Task
+from .best_epoch import BestEpoch, Weights, chance_margin, set_weights, weights_of
+from .comparison import Comparison
 from .finetune_settings import FinetuneSettings
+from .readout import Readout
+
+_SHORT_EPOCH, _VALIDATIONS = 25, 10  # Epochs of fewer steps are validated this often in all.
+Scores = dict[str, np.ndarray]  # For "valid" and "test", [examples, outputs].
 
 
 class FinetunePhase(Phase):
@@ -44,27 +51,43 @@ class FinetunePhase(Phase):
         say: Say,
     ) -> None:
         super().__init__(settings, source, backend, say)
-        training, seed = settings.training, settings.run.seed
+        training, start = settings.training, settings.start
         self.splits, self.inputs = splits, {"data": (splits.name, splits.digest())} | self.inputs
         self.task: Task = SingleLabel(splits.labels)
-        model, head = new_classifier(source, self.task, seed)
+        model, head = new_classifier(source, self.task, settings.run.seed)
         self.adopt(model)
-        say(f"classifier head: {head}")
 
         self.encoded = {name: self._encode(getattr(splits, name)) for name in splits.counts()}
         self.cut = {name: texts.cut for name, (texts, _) in self.encoded.items()}
+        self._readout = None
+        if source.facts().knows_polarity:
+            self._readout = Readout(start.model, start.revision, self.encoded["train"][0], backend)
+            head = "the polarity phase's, fitted to the labels"
+        say(f"classifier head: {head}")
         counts = ", ".join(f"{count:,} {name}" for name, count in self.cut.items())
         say(f"max length: {training.max_length:,} tokens; texts cut to it: {counts}")
         if misfit := vocabulary_misfit(*source.tokenizer.count_unknown(self.encoded["train"][0])):
             self.misfits.append(misfit)
 
-        self.order = Order(len(splits.train), seed)
-        self.epoch = math.ceil(len(splits.train) / training.batch_size)  # In steps.
-        self.steps = training.steps or settings.epochs * self.epoch
-        self._best = {name: torch.zeros(weight.shape) for name, weight in model.named_parameters()}
-        self._best_so_far = torch.tensor(
-            [-1.0, 0.0], dtype=torch.float64
-        )  # Its score and its step.
+        self._untrained = weights_of(model) if splits.folds else {}
+        self._scores: Scores = {}
+        self._train_on(np.arange(len(splits.train)))
+        guarded = RULES[settings.data_rules].guards_few_labels
+        margin = chance_margin(len(splits.valid)) if guarded and splits.valid else 0
+        self._best = BestEpoch(model, margin) if splits.valid else None
+        self._validate_every = self.epoch
+        if guarded and self.epoch < _SHORT_EPOCH:
+            self._validate_every *= math.ceil(self.steps / self.epoch / _VALIDATIONS)
+
+    def _train_on(self, rows: np.ndarray) -> None:
+        """Prepares to train on these rows of the training data, for the run's number of epochs."""
+        settings, steps = self.settings, self.settings.training.steps
+        self._rows, self.order = rows, Order(len(rows), settings.run.seed)
+        self.epoch = math.ceil(len(rows) / settings.training.batch_size)  # In steps.
+        share = len(rows) / len(self.splits.train)
+        self.steps = math.ceil(steps * share) if steps else settings.epochs * self.epoch
+        if self._readout:
+            self._readout.start(self.model, rows, self.encoded["train"][1])
 
     def groups(self) -> dict[str, Group]:
         settings = self.settings
@@ -78,9 +101,10 @@ class FinetunePhase(Phase):
         return texts, self.task.targets([e.label for e in examples])
 
     def rows(self, step: int) -> np.ndarray:
-        size, total = self.settings.training.batch_size, len(self.splits.train)
+        size, total = self.settings.training.batch_size, len(self._rows)
         epoch, place = divmod(step, self.epoch)
-        return self.order.take(epoch * total + place * size, min(size, total - place * size))
+        places = self.order.take(epoch * total + place * size, min(size, total - place * size))
+        return self._rows[places]
 
     def batch(self, step: int) -> Step:
         rows, (everything, targets) = self.rows(step), self.encoded["train"]
@@ -99,35 +123,54 @@ class FinetunePhase(Phase):
     def train(self, step: Step) -> Tensor:
         return self.accumulate(self.loss, step)
 
-    def _score(self, split: str) -> tuple[dict[str, Any], np.ndarray]:
-        texts, targets = self.encoded[split]
+    def _score(self, texts: Ragged) -> np.ndarray:
         with nvtx_range("evaluation"):
-            scores = scores_of(self.model, self.task, texts, self.backend)
-        return self.task.metrics(targets, scores), scores
+            return scores_of(self.model, self.task, texts, self.backend)
+
+    def _use(self, weights: Weights) -> None:
+        set_weights(self.model, weights)
+        self.copies.refresh()
 
     def after(self, step: int) -> Metrics:
         done = step + 1
-        if done % self.epoch and done != self.steps:
+        if not self._best or (done % self._validate_every and done != self.steps):
             return {}
-        result, headline = self._score("valid")[0], self.task.headline
-        score = result[headline[0]]
-        if score >= self._best_so_far[0]:  # A tie goes to the model that trained longer.
-            self._best_so_far.copy_(torch.tensor([score, done], dtype=torch.float64))
-            for name, weight in self.model.named_parameters():
-                self._best[name].copy_(weight.detach())
+        (texts, targets), headline = self.encoded["valid"], self.task.headline
+        result = self.task.metrics(targets, self._score(texts))
+        self._best.offer(result[headline[0]], done)
         return {"epoch": done / self.epoch} | {f"valid_{name}": result[name] for name in headline}
 
     def state(self) -> dict[str, Tensor]:
-        weights = {f"best/{name}": weight for name, weight in self._best.items()}
-        return weights | {"best": self._best_so_far}
+        return self._best.state() if self._best else {}
+
+    def trials(self) -> Iterator[str]:
+        """Cross-validation: each fold is scored by a model that trains on the other folds."""
+        if not (folds := self.splits.fold_rows()):
+            return
+        texts, trained = self.encoded["train"][0], weights_of(self.model)
+        scores = self._scores["valid"] = np.zeros((len(texts), self.task.outputs), np.float32)
+        for number, (training, scored) in enumerate(folds, 1):
+            set_weights(self.model, self._untrained)
+            self._train_on(training)
+            self.copies.refresh()
+            yield f"cross-validation: fold {number} of {len(folds)}"
+            scores[scored] = self._score(texts.take(scored))
+        self._train_on(np.arange(len(texts)))
+        self._use(trained)
+
+    def _held_out_scores(self) -> Scores:
+        splits = (split for split in ("valid", "test") if getattr(self.splits, split))
+        return {split: self._score(self.encoded[split][0]) for split in splits}
 
     def _examples(self, split: str, scores: np.ndarray) -> dict[str, Any]:
-        examples, labels = getattr(self.splits, split), self.splits.labels
-        texts, truth = self.encoded[split]
+        examples, labels = self.splits.scored()[split], self.splits.labels
+        texts, truth = self.encoded["train" if examples is self.splits.train else split]
         wrong = np.flatnonzero(scores.argmax(1) != truth)
         worst = wrong[np.argsort(-scores[wrong].max(1))[:10]]
         shown: dict[str, Any] = {
-            "mistakes": [(examples[n], labels[scores[n].argmax()], scores[n].max()) for n in worst]
+            "split": split,
+            "scores": self.task.metrics(truth, scores),
+            "mistakes": [(examples[n], labels[scores[n].argmax()], scores[n].max()) for n in worst],
         }
         if self.model.encoder.weighs_tokens:
             rows = np.linspace(0, len(texts) - 1, min(len(texts), 8)).astype(int)
@@ -138,28 +181,61 @@ class FinetunePhase(Phase):
             ]
         return shown
 
+    def _against_control(self, comparison: Comparison, summary: dict[str, Any]) -> None:
+        """Adds the control to `summary`. If validation shows it clearly ahead, it is the result."""
+        assert self.control is not None
+        folder, control = self.control
+        ours = _predictions(self._scores)
+        theirs = {split: np.array(each) for split, each in control["predictions"].items()}
+        gains = comparison.gains(ours, theirs)
+        hurt = "valid" in gains and gains["valid"]["interval"][1] < 0
+        summary["pretraining"] = gains | {"delivered": not hurt}
+        if hurt:
+            self._use(
+                weights_of(load_classifier(Pretrained.open(str(folder / "model")), self.task))
+            )
+            self._scores = {"valid": np.array(control["fold_scores"])} | self._held_out_scores()
+            summary["best_epoch"] = control["best_epoch"]
+        name, other = ("with_pretraining", ours) if hurt else ("without_pretraining", theirs)
+        summary["baselines"] = {name: comparison.scores(other)} | summary["baselines"]
+
     def finish(self) -> Outcome:
-        for name, weight in self.model.named_parameters():
-            weight.detach().copy_(self._best[name])
-        self.copies.refresh()
+        if self._best:
+            self._use(self._best.weights)
+        self._scores |= self._held_out_scores()
+        splits, comparison = self.splits, Comparison(self.splits, self.task)
         summary: dict[str, Any] = {
-            "labels": self.splits.labels,
-            "examples": self.splits.counts(),
-            "left_out": self.splits.left_out,
-            "test_texts_in_train": self.splits.test_texts_in_train,
-            "columns": self.splits.columns,
+            "labels": splits.labels,
+            "examples": splits.counts(),
+            "folds": len(splits.fold_rows()),
+            "left_out": splits.left_out,
+            "test_texts_in_train": splits.test_texts_in_train,
+            "columns": splits.columns,
             "cut": self.cut,
-            "best_epoch": self._best_so_far[1].item() / self.epoch,
+            "best_epoch": (self._best.step if self._best else self.steps) / self.epoch,
+            "valid": None,
             "test": None,
         }
-        for split in ("valid", "test") if self.splits.test else ("valid",):
-            result, scores = self._score(split)
-            summary[split] = {name: result[name] for name in self.task.headline}
-        summary["one_class"] = result["one_class"]
-        return Outcome(summary, self._examples(split, scores) | {"scores": result, "split": split})
+        if self.settings.is_control:
+            summary["predictions"] = {
+                s: each.tolist() for s, each in _predictions(self._scores).items()
+            }
+            summary["fold_scores"] = self._scores["valid"].tolist() if splits.folds else []
+        else:
+            summary["baselines"] = self.backend.ranks.on_writer(comparison.baselines)
+        if self.control:
+            self._against_control(comparison, summary)
+        summary |= comparison.scores(_predictions(self._scores))
+        split = "test" if splits.test else "valid"
+        examples = self._examples(split, self._scores[split])
+        return Outcome(summary | {"one_class": examples["scores"]["one_class"]}, examples)
 
     def export(self, folder: Path) -> None:
         inputs = Inputs(
             self.settings.training.max_length, self.splits.has_aspects, self.splits.columns
         )
         export_classifier(folder / "model", self.source, self.model, self.task, inputs)
+
+
+def _predictions(scores: Scores) -> dict[str, np.ndarray]:
+    return {split: each.argmax(1) for split, each in scores.items()}

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from ..config.settings import DataFacts, ModelFacts, Say, Settings
+from ..config.settings import DataFacts, ModelFacts, Say, Settings, Work, rough_length
 from ..config.spec import AUTO, setting
+from ..config.topics import FEW_LABELS
+from ..errors import UserError
 
 if TYPE_CHECKING:
+    from ..data.labelled.splits import Splits
     from ..data.tokenizer import Tokenizer
     from ..models.pretrained import Pretrained
     from ..runtime.backend import Backend
     from ..runtime.phase import Phase
+
+# Default epochs give at least this many updates. A model that knows polarity has less to learn.
+_LEAST_STEPS, _LEAST_STEPS_AFTER_POLARITY = 200, 100
+_LR_SHARE_AFTER_POLARITY = 1 / 3  # With few labels. A higher rate forgets more than it learns.
 
 
 @dataclass(frozen=True)
@@ -21,13 +29,30 @@ class FinetuneSettings(Settings):
     phase = "finetune"
     title = "Text classifier"
 
-    epochs: int = setting(AUTO, "passes over the training data (4; aspects: 8; Bi-LSTM: 10)", low=1)
+    epochs: int = setting(
+        AUTO,
+        "passes over the training data (4; aspects: 8; Bi-LSTM: 10; and enough for 200 updates)",
+        low=1,
+    )
     problem: Literal["auto", "single-label", "multi-label", "regression"] = setting(
         "auto", "what the labels are; only single-label can be trained so far", free=True
     )
     layer_decay: float = setting(
         1.0, "each layer's learning rate as a share of the next one's", positive=True, high=1
     )
+    no_comparison: bool = setting(
+        False,
+        "after pre-training, skip the second fine-tune that shows whether it helped",
+        free=True,
+    )
+
+    @property
+    def wants_control(self) -> bool:
+        from ..data.rules import RULES
+
+        return RULES[self.data_rules].guards_few_labels and not (
+            self.no_comparison or self.is_control
+        )
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -44,24 +69,55 @@ class FinetuneSettings(Settings):
 
         return {
             "batch_size": 32,
-            # A Bi-LSTM has no preset.
-            "lr": self.preset.finetune_lr if self.start.preset else None,
             "warmup": 0.1,
             "max_length": model.usual_length or RULES[self.data_rules].fixed_length,
         }
 
-    def read_data(self, tokenizer: Tokenizer, say: Say) -> tuple[Any, DataFacts]:
+    def _splits(self, say: Say) -> Splits:
         from ..data.files.opening import Reading
         from ..data.rules import RULES
 
         reading = Reading.of(self.files, say)
         splits = RULES[self.data_rules].load_splits(self.labelled, reading, self.problem)
+        if not splits.scored():
+            raise UserError("--folds 1 skips validation, so nothing would be scored. Pass --test.")
+        return splits
+
+    def survey(self) -> DataFacts:
+        splits = self._splits(lambda _: None)
+        return DataFacts(
+            len(splits.train),
+            splits.has_aspects,
+            mean_length=rough_length([example.text for example in splits.train]),
+            scored=sum(map(len, splits.scored().values())),
+            folds=len(splits.fold_rows()),
+        )
+
+    def work(self, data: DataFacts, pretrained: bool) -> Work:
+        training, length = self.training, min(data.mean_length, self.training.max_length)
+        rows = training.steps * training.batch_size if training.steps else self.epochs * data.size
+        # The folds together train on as many rows as all but one of them would by itself.
+        tokens = length * (rows * max(data.folds, 1) + data.scored)
+        runs = 2 if pretrained and self.wants_control else 1
+        return Work(runs * tokens, length * min(training.batch_size, data.size))
+
+    def read_data(self, tokenizer: Tokenizer, say: Say) -> tuple[Any, DataFacts]:
+        splits = self._splits(say)
         say(f"data: {splits.describe()}")
         length = None if self.training.max_length else splits.usual_length(tokenizer)
         return splits, DataFacts(len(splits.train), splits.has_aspects, length)
 
     def data_defaults(self, data: DataFacts) -> dict[str, Any]:
-        return {"epochs": 8 if data.has_aspects else 4, "max_length": data.usual_length}
+        model = self.model_facts
+        assert model is not None
+        least = _LEAST_STEPS_AFTER_POLARITY if model.knows_polarity else _LEAST_STEPS
+        epoch = math.ceil(data.size / self.training.batch_size)
+        epochs = max(model.usual_epochs or (8 if data.has_aspects else 4), math.ceil(least / epoch))
+        # A Bi-LSTM has no preset, and brings its own rate.
+        lr = self.preset.finetune_lr if self.start.preset else None
+        if lr and model.knows_polarity and data.size <= FEW_LABELS:
+            lr *= _LR_SHARE_AFTER_POLARITY
+        return {"epochs": epochs, "lr": lr, "max_length": data.usual_length}
 
     def build(self, source: Pretrained, data: Any, backend: Backend, say: Say) -> Phase:
         from .finetune import FinetunePhase

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..config.settings import DataFacts, ModelFacts, Say, Settings
+from ..config.settings import DataFacts, ModelFacts, Say, Settings, rough_length
 from ..config.topics import LSTMS, CorpusOptions
 from ..errors import UserError
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
 
 _LENGTH = 128
+_SURVEYED = 50_000  # Rows. No default on a CPU depends on how many more there are.
+_SENTENCE = 30  # tokens
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,21 @@ class PretrainingSettings(Settings):
         if not model.pretrains:
             raise UserError(f"{model.name} can't be pre-trained. It is only for --phase finetune.")
         return {"max_length": min(_LENGTH, model.max_length)}
+
+    def survey(self) -> DataFacts:
+        from ..data.corpus.sources import find_source
+
+        source = find_source(self.changed(max_length=_LENGTH).corpus_request(), lambda _: None)
+        if source.on_hub:  # Sampling it would read all of it.
+            return DataFacts(self.corpus.max_sentences or _SURVEYED)
+        texts = [text[:2000] for text in islice(source.documents(), _SURVEYED) if text]
+        row = length = rough_length(texts)
+        if self.corpus_request().options.pack:
+            length = self.training.max_length or _LENGTH
+        elif not source.rows_are_sentences:
+            length = min(row, _SENTENCE)
+        size = max(round(len(texts) * row / length), 1)
+        return DataFacts(min(size, self.corpus.max_sentences or size), mean_length=length)
 
     def read_data(self, tokenizer: Tokenizer, say: Say) -> tuple[Any, DataFacts]:
         from ..data.corpus.corpus import open_corpus

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..config.presets import capped_steps
-from ..config.settings import DataFacts, ModelFacts, Say
+from ..config.settings import DataFacts, ModelFacts, Say, Work
 from ..config.spec import AUTO, setting
 from .pretraining_settings import PretrainingSettings
 
@@ -97,6 +97,13 @@ class SentenceSettings(PretrainingSettings):
             "steps": steps,
             "refresh_every": min(max(math.ceil(steps / preset.windows), 1), _LONGEST_WINDOW),
         }
+
+    def work(self, data: DataFacts, pretrained: bool) -> Work:
+        (_, texts), hard = super().work(data, pretrained), self.training.steps
+        step = texts * (2 + self.negatives * bool(hard))
+        refreshes = max(math.ceil(hard / self.refresh_every) - 1, bool(hard))
+        read = refreshes * data.size * data.mean_length + hard * texts
+        return Work(self.inbatch_steps * 2 * texts + hard * step + read / 3, step)
 
     def build(self, source: Pretrained, data: Any, backend: Backend, say: Say) -> Phase:
         from .sentence import SentencePhase

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..config.presets import capped_steps
-from ..config.settings import DataFacts, ModelFacts, Say
+from ..config.settings import DataFacts, ModelFacts, Say, Work
 from ..config.spec import AUTO, setting
 from .pretraining_settings import PretrainingSettings
 
@@ -64,6 +64,10 @@ class WordSettings(PretrainingSettings):
 
     def data_defaults(self, data: DataFacts) -> dict[str, Any]:
         return {"steps": capped_steps(self.preset.word_steps, data.size, self.training.batch_size)}
+
+    def work(self, data: DataFacts, pretrained: bool) -> Work:
+        tokens, step = super().work(data, pretrained)
+        return Work(2 * tokens, 2 * step)  # The generator may be as large as the model.
 
     def build(self, source: Pretrained, data: Any, backend: Backend, say: Say) -> Phase:
         from .word import WordPhase

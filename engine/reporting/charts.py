@@ -12,6 +12,7 @@ _TITLES = {
     "detection_loss": "Detection loss",
     "precision": "Detection precision",
     "recall": "Detection recall",
+    "agreement": "Agreement with the targets",
     "valid_accuracy": "Validation accuracy",
     "tokens_per_s": "Tokens a second",
     "lr": "Learning rate",

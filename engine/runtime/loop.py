@@ -53,6 +53,11 @@ def _signals() -> Iterator[list[int]]:
         yield received
 
 
+def _stopped(received: list[int]) -> SystemExit:
+    """A rank that got no signal itself stops with the others."""
+    return SystemExit(128 + (received[0] if received else signal.SIGTERM))
+
+
 class Loop:
     def __init__(self, phase: Phase) -> None:
         self.phase, self._ranks = phase, phase.backend.ranks
@@ -134,6 +139,20 @@ class Loop:
         self.phase.say(f"resuming from step {facts['step']} ({path})")
         return int(facts["step"])
 
+    def _run_trials(self, received: list[int]) -> None:
+        """The last step has been saved by now, so a stop loses only the trials."""
+        phase = self.phase
+        for name in phase.trials():
+            phase.say(f"{name}, {phase.steps:,} steps")
+            self.optimizer.forget()
+            norms = torch.zeros((), device=phase.backend.device)
+            for step in range(phase.steps):
+                norms += self.update(phase.batch(step), step)[1]
+                if self._ranks.any(bool(received))[0]:
+                    raise _stopped(received)
+            if not norms.isfinite():
+                raise UserError(f"The gradient is not finite in {name}. Lower --lr.")
+
     def run(self) -> dict[str, Any]:
         """Trains to the last step, from the newest checkpoint. Returns figures for the summary."""
         phase, settings, ranks = self.phase, self.phase.settings, self._ranks
@@ -173,7 +192,8 @@ class Loop:
                     save_at = began + max(_SAVE_EVERY, 50 * (time.perf_counter() - began))
                 if stop:
                     phase.say(f"stopped and saved at step {done}")
-                    raise SystemExit(128 + (received[0] if received else signal.SIGTERM))
+                    raise _stopped(received)
+            self._run_trials(received)
         tokens, seconds = self._totals["tokens"], self._totals["seconds"]
         return {
             "steps": phase.steps,

@@ -136,6 +136,10 @@ class FlatAdamW:
             self.grads.zero_()
         return norm
 
+    def forget(self) -> None:
+        """The next update is like the first."""
+        self._moments.zero_()
+
     @contextmanager
     def state(self) -> Iterator[dict[str, Tensor]]:
         """Whole tensors by weight name, so that a checkpoint depends on no layout and no ranks.

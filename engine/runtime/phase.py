@@ -48,6 +48,7 @@ class Phase(ABC):
 
     model: nn.Module
     steps: int
+    control: tuple[Path, dict[str, Any]] | None = None  # Its folder and its summary, if it has one.
 
     def __init__(self, settings: Settings, source: Pretrained, backend: Backend, say: Say) -> None:
         self.settings, self.source, self.backend, self.say = settings, source, backend, say
@@ -105,6 +106,14 @@ class Phase(ABC):
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint holds beside the optimizer's state. A resume fills these in place."""
         return {}
+
+    def trials(self) -> Iterator[str]:
+        """Short runs after the last step, which are neither logged nor saved.
+
+        The phase sets its weights and its batches for one, and yields its name. The loop then takes
+        `steps` steps with a fresh optimizer.
+        """
+        return iter(())
 
     def comparable_batch(self, step: int) -> Step:
         """A batch on which any two ways of computing the step should agree up to rounding."""

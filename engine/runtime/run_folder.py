@@ -25,6 +25,7 @@ from . import checkpoints
 
 FORMAT = 1
 EVENTS_SUFFIX = ".sentiwsp"  # It tells our TensorBoard files from those of other programs.
+CONTROL = "without-pretraining"  # A run of its own, inside a fine-tuning run's folder.
 _NEEDED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 _MODEL = (*_NEEDED, "detection_head.safetensors", "README.md")
 _FOLDERS = ("checkpoints", "model/1_Pooling", "model", "generator", "tensorboard")
@@ -180,6 +181,8 @@ class RunFolder:
             remove_partial(file)
 
     def clear(self) -> None:
+        if (self.path / CONTROL / "run.json").is_file():
+            RunFolder(str(self.path / CONTROL)).clear()
         # What says that a run is finished goes first, and what says that it is ours goes last.
         order = {
             "summary.json": -1,
@@ -230,6 +233,8 @@ class RunFolder:
         else:
             digests = {role: digest for role, (_, digest) in inputs.items()}
             record = {"format": FORMAT, "data_rules": settings.data_rules, "settings": deciding}
+            if settings.model_is_default:
+                record["model"] = settings.start.model
             write_json(
                 self.path / "run.json", record | {"inputs": digests, "wrote": _logs(settings)}
             )

@@ -7,13 +7,14 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import builds, parity, publish, quality, tables
+from benchmarks import builds, parity, publish, quality, runs, tables
 from benchmarks.__main__ import main
 from benchmarks.measure import ENGINE, PADDED, STOCK, Case, Runner, measure
 from benchmarks.options import SPEED, parse_options
-from benchmarks.tasks import write_corpus
+from benchmarks.tasks import find_tasks, splits_of, write_corpus
 from benchmarks.workload import Workload
 from engine.config.topics import Compute
+from engine.data.files.opening import ASSETS
 from engine.errors import UserError
 from engine.runtime.backend import Backend
 
@@ -152,14 +153,14 @@ def test_the_ablation_runs_sweeps_and_resumes(models, reviews, tmp_path, capsys,
     main(arguments.split())
     first = capsys.readouterr().out
     assert all(name in first for name in (*quality.ABLATION, "negatives = 3", "±"))
-    monkeypatch.setattr(quality, "train", None)
+    monkeypatch.setattr(runs, "train", None)
     main(arguments.split())
     assert capsys.readouterr().out == first
 
 
 def test_an_interval_is_students():
     """With two degrees of freedom, the table's 97.5% point is 4.303."""
-    assert quality.interval([1.0, 2.0, 3.0]) == pytest.approx((2, 4.303 / 3**0.5), rel=1e-3)
+    assert runs.interval([1.0, 2.0, 3.0]) == pytest.approx((2, 4.303 / 3**0.5), rel=1e-3)
 
 
 def test_a_fine_tune_is_compared_with_trainers(models, reviews, tmp_path, capsys):
@@ -198,3 +199,36 @@ def test_the_counts_of_a_gpu_step(capsys):
 )
 def test_occupancy_by_each_of_its_limits(registers, shared, warps, expected):
     assert builds.occupancy(registers, shared, warps, 80) == expected
+
+
+def test_few_labels_with_every_signal(models, reviews, tmp_path, capsys):
+    (task := tmp_path / "tasks/mine").mkdir(parents=True)
+    header, *rows = reviews.read_text("utf-8").splitlines()
+    for name, part in (("train", rows[::2]), ("test", rows[1::2])):
+        (task / f"{name}.tsv").write_text("\n".join([header, *part]), "utf-8")
+    (config := tmp_path / "short.toml").write_text("steps = 1\nbatch_size = 4")
+    arguments = (
+        f"quality --model {models}/bert --config {config} --task-folder {task.parent} --tasks mine"
+    )
+    arguments += f" --labels 20 --seeds 1 --only polarity shuffled --teacher {models}/distilbert"
+    main(
+        f"{arguments} --ratings {ASSETS}/mr/test.tsv label --output {tmp_path}/out --json {tmp_path}/r.json".split()
+    )
+    found = json.loads((tmp_path / "r.json").read_text())["few_labels"]["accuracy"]["20"]
+    assert len(found) == 7 and all(name in capsys.readouterr().out for name in list(found)[-1:])
+    (corpus,) = (tmp_path / "out").glob("corpus-*.txt")
+    assert not {row.split("\t")[1] for row in rows[1::2]} & set(
+        corpus.read_text("utf-8").splitlines()
+    )
+
+
+def test_each_domain_of_a_table_is_a_task(tmp_path):
+    (tmp_path / "data/shop").mkdir(parents=True)
+    rows = "".join(
+        f"{d},{n % 3},A {d} review number {n}.\n" for d in ("books", "toys") for n in range(40)
+    )
+    (tmp_path / "data/shop/all.csv").write_text(f"domain,label,text\n{rows}")
+    tasks = find_tasks(tmp_path / "data", None, tmp_path / "out")
+    toys = splits_of(tasks["shop-toys"])
+    assert list(tasks) == ["mr", "shop-books", "shop-toys"] and len(toys.test) == 10
+    assert len(toys.train + toys.valid) == 30 and all("toys" in each.text for each in toys.train)

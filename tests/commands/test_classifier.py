@@ -57,7 +57,7 @@ def trained(request, data, models, tmp_path_factory):
         else f"--model {model} --epochs 6"
     )
     run(
-        f"--phase finetune {chosen} --train {data} --test {data.with_name('test.csv')} --batch-size 8",
+        f"--phase finetune {chosen} --train {data} --test {data.with_name('test.csv')} --batch-size 8 --folds 0",
         folder,
     )
     return folder
@@ -169,7 +169,7 @@ def test_standard_input(trained):
 
 def test_one_class_is_reported_and_a_batch_may_exceed_the_data(flags, data, tmp_path):
     said = run(
-        f"--phase finetune --from-scratch --train {data} --batch-size 500 --steps 1 --lr 0.5",
+        f"--phase finetune --from-scratch --train {data} --batch-size 500 --steps 1 --lr 0.5 --folds 0",
         tmp_path,
     )
     assert "predicts one class" in said and summary(tmp_path)["one_class"]

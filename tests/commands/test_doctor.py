@@ -16,7 +16,7 @@ def test_the_doctor_passes_each_form(form, device, capsys):
     doctor.main(["--kernels", form, "--device", device.type, rest])
     printed = capsys.readouterr().out
     assert f"kernels: {form}" in printed and printed.count("\nok ") >= 10
-    assert printed.count("of plain fp32") == (0 if interpreted else 4)
+    assert printed.count("of plain fp32") == (0 if interpreted else 5)
     assert ("a replayed graph matches" in printed) == (CUDA and form == "triton")
 
 

@@ -67,7 +67,8 @@ shared = "--phase sentence --from-scratch --device cpu --steps 1 --inbatch-steps
 engine.train.main(shared.split())
 run_command(lambda: engine.train.main([*shared.split(), "--data={reviews}", "--output=other"]))
 """
-    done = python("-c", code, cwd=tmp_path, check=False)
+    own_cache = os.environ | {"SENTIWSP_CACHE": str(tmp_path / "cache")}
+    done = python("-c", code, cwd=tmp_path, check=False, env=own_cache)
     assert str(tmp_path / "kernels") in done.stdout and "search: exact PyTorch" in done.stdout
     assert (tmp_path / "runs/sentence/summary.json").is_file()
     assert "needs the module nltk" in done.stderr and "Traceback" not in done.stderr
@@ -106,7 +107,13 @@ def test_every_command_of_the_check_is_one_that_we_accept(on_gpu, tmp_path, monk
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     _, checking, timing = gpu_check.plan(on_gpu, tmp_path)
     trained = [parse(step.command[3:])[0] for step in checking if "engine.train" in step.command]
-    assert [each.phase for each in trained] == ["word", "sentence", "finetune", "finetune"]
+    assert [each.phase for each in trained] == [
+        "word",
+        "sentence",
+        "polarity",
+        "finetune",
+        "finetune",
+    ]
     assert all(
         each.compute.precision == "bf16" and not each.compute.no_cuda_graphs for each in trained
     )

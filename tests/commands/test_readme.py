@@ -19,10 +19,11 @@ def blocks(page, language):
 
 def test_commands_and_snippets(models, reviews, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(reviews, "reviews.csv")
-    for part in ("discriminator", "generator"):  # A folder takes the place of the id of its name.
-        shutil.copytree(models / f"electra-{part}", f"google/electra-base-{part}")
-    for line in "".join(blocks(PAGES[0], "sh")).splitlines():
+    for name in ("reviews.csv", "unlabelled.csv"):
+        shutil.copy(reviews, name)
+    # A folder takes the place of the id of its name.
+    shutil.copytree(models / "bert", "sentence-transformers/all-MiniLM-L6-v2")
+    for line in "".join(blocks(PAGES[0], "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True)

@@ -34,7 +34,7 @@ def test_a_new_family_and_a_new_phase(models, reviews, tmp_path):
     tokenizer.save_pretrained(tmp_path / "start")
     commands = [
         f"--phase steady --model start --data {reviews} --strength 2".split(),
-        f"--phase finetune --model runs/steady/model --train {reviews} --steps 2".split(),
+        f"--phase finetune --model runs/steady/model --train {reviews} --steps 2 --no-comparison".split(),
     ]
     code = f"from engine.train import main\nfor each in {commands}: main(each)"
     said = python("-c", code, cwd=tmp_path).stdout
@@ -42,7 +42,7 @@ def test_a_new_family_and_a_new_phase(models, reviews, tmp_path):
     assert_predicts_as_pipeline(tmp_path / "runs/finetune/model")
 
 
-@pytest.mark.parametrize("phase", ["word", "sentence", "finetune", "bilstm", "stock"])
+@pytest.mark.parametrize("phase", ["word", "sentence", "polarity", "finetune", "bilstm", "stock"])
 def test_every_key_of_a_batch_is_listed(phase, flags, models):
     given = flags.get(phase, f"{flags['word']} --model {models}/albert --head-steps 1")
     for key in loop_of(given).phase.batch(0).passes[0]:

@@ -76,7 +76,7 @@ def test_a_bilstms_length_follows_the_data_and_cuts_are_counted(tmp_path):
     chosen = f"--phase finetune --model bilstm --train {path} --steps 1 --batch-size 2"
     assert "max length: 160 tokens; texts cut to it: 0 train" in run(chosen, tmp_path / "a")
     run(f"{chosen} --max-length 48", tmp_path / "b")
-    assert summary(tmp_path / "b")["cut"] == {"train": 18, "valid": 2, "test": 0}
+    assert summary(tmp_path / "b")["cut"] == {"train": 20, "valid": 0, "test": 0}
 
 
 def test_a_vocabulary_that_does_not_fit_is_named(flags, tmp_path):

@@ -41,6 +41,7 @@ def test_the_splits_share_no_text(tmp_path, valid, test):
         train=write(tmp_path / "a.csv", range(10, 60)),
         valid=write(tmp_path / "b.csv", valid, spelling="REVIEW  {} is here ."),
         test=write(tmp_path / "c.csv", test),
+        folds=0,
     )
     trained, validated, tested = split_numbers(settings)
     assert tested == test and validated >= valid - test and validated
@@ -117,12 +118,23 @@ def test_every_phase_keeps_the_validation_texts_out(where, tmp_path):
     path = write(tmp_path / "a.csv", range(40))
     (config := tmp_path / "a.toml").write_text(f'[finetune]\ntrain = "{path}"')
     labelled = f"--train={path}" if where == "flag" else f"--config={config}"
-    word, sentence, finetune = parse(["--phase=all", f"--data={path}", labelled])
+    *pretraining, finetune = parse(["--phase=all", f"--data={path}", labelled, "--folds=0"])
     trained = split_numbers(finetune)[0]
-    assert (
-        len(trained) == 36
-        and numbers(documents_of(word)) == numbers(documents_of(sentence)) == trained
+    assert len(trained) == 36 and all(
+        numbers(documents_of(each)) == trained for each in pretraining
     )
+
+
+def test_a_rating_never_gives_away_the_label_of_a_row_that_is_scored(tmp_path):
+    everything, few = write(tmp_path / "a.csv", range(90)), write(tmp_path / "b.csv", range(40))
+    command = ["--phase", "polarity", "finetune", "--rating-column=label", f"--train={few}"]
+    polarity, finetune = parse([*command, f"--data={everything}"])
+    assert split_numbers(finetune)[0] == set(range(40))
+    assert numbers(documents_of(polarity)) == set(range(40, 90))
+    for data in ([], [f"--data={few}"]):
+        polarity, finetune = parse([*command, *data])
+        trained, validated, _ = split_numbers(finetune)
+        assert len(validated) == 4 and numbers(documents_of(polarity)) == trained
 
 
 def test_a_corpus_may_join_or_split_the_held_out_texts():

@@ -18,6 +18,7 @@ STEPS = [
     ("word", 0),
     ("sentence", 0),
     ("sentence", 2),
+    ("polarity", 0),
     ("finetune", 4),
     ("bilstm", 0),
     ("modern word", 0),
@@ -133,7 +134,7 @@ def test_a_gpu_step_adds_to_no_weight_with_atomics(phase, step, flags):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("phase", ["word", "sentence", "finetune"])
+@pytest.mark.parametrize("phase", ["word", "sentence", "polarity", "finetune"])
 def test_a_gpu_run_resumes_to_the_same_bits(phase, flags, tmp_path):
     given = f"{flags[phase]} --device cuda --save-every 3"
     assert "self-check: " in run(given, tmp_path)

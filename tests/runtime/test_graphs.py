@@ -16,7 +16,15 @@ from engine.runtime.profiling import Profile
 from ..conftest import CUDA
 from ..support import assert_close, gradients, loop_of
 
-PHASES = ["word", "sentence", "finetune", "bilstm", "modern sentence", "modern finetune"]
+PHASES = [
+    "word",
+    "sentence",
+    "polarity",
+    "finetune",
+    "bilstm",
+    "modern sentence",
+    "modern finetune",
+]
 
 
 def trained(flags, backend, steps=None):

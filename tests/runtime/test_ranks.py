@@ -67,7 +67,9 @@ def assert_same_training(a, b):
         ("word", "--batch-size 1"),
         ("word", "--head-steps 2 --micro-batch-size 2 --weight-decay 0"),
         ("sentence", "--micro-batch-size 5"),
+        ("polarity", ""),
         ("finetune", ""),
+        ("finetune", "--folds 2"),
         ("bilstm", ""),
     ],
 )

@@ -30,7 +30,8 @@ def assert_same_run(a, b):
 
 
 @pytest.mark.parametrize(
-    ("phase", "steps"), [("word", 8), ("sentence", 11), ("finetune", 10), ("bilstm", 6)]
+    ("phase", "steps"),
+    [("word", 8), ("sentence", 11), ("polarity", 8), ("finetune", 10), ("bilstm", 6)],
 )
 def test_stopping_at_every_step(phase, steps, flags, tmp_path, monkeypatch):
     chosen = f"{flags[phase]} --save-every 1 --log-every 2"
@@ -126,10 +127,11 @@ def test_a_newer_checkpoint_is_refused(flags, tmp_path, monkeypatch):
         run(flags["word"], tmp_path)
 
 
-def test_all_three_phases_resume(models, reviews, tmp_path, monkeypatch):
+def test_all_phases_resume(models, reviews, tmp_path, monkeypatch):
     config = tmp_path / "all.toml"
     config.write_text(
-        "[word]\nsteps = 3\n[sentence]\ninbatch_steps = 2\nsteps = 3\nbatch_size = 4\n[finetune]\nepochs = 2"
+        "[word]\nsteps = 3\n[sentence]\ninbatch_steps = 2\nsteps = 3\nbatch_size = 4\n"
+        "[polarity]\nsteps = 5\n[finetune]\nepochs = 2"
     )
     (test := tmp_path / "test.tsv").write_bytes(b"\n".join(reviews.read_bytes().split(b"\n")[:9]))
     chosen = f"--phase all --config {config} --model {models}/bert --train {reviews} --test {test}"
@@ -140,7 +142,7 @@ def test_all_three_phases_resume(models, reviews, tmp_path, monkeypatch):
         with stop_before(monkeypatch, number):
             run(chosen, tmp_path / "broken")
     run(chosen, tmp_path / "broken")
-    for phase in ("word", "sentence", "finetune"):
+    for phase in ("word", "sentence", "polarity", "finetune", "finetune/without-pretraining"):
         assert_same_run(tmp_path / "whole" / phase, tmp_path / "broken" / phase)
 
 

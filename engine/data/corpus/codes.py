@@ -6,7 +6,7 @@ import re
 import unicodedata
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -17,7 +17,6 @@ from .lexicon import fold
 
 # A code is a token's id, with these flags above it.
 ID, IN_WORD, STARTS_WORD, SENTIMENT = 2**24 - 1, 2**24, 2**25, 2**26
-_COMPOUND = re.compile(r"\w+(?:[-'’]\w+)*")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 _LONGEST_CACHED = 100  # characters
 
@@ -25,12 +24,18 @@ _LONGEST_CACHED = 100  # characters
 class Codes(dict[str, bytes]):
     """The codes of `prefix` and a piece of text, worked out when that piece is first seen."""
 
-    def __init__(self, tokenizer: Tokenizer, lexicon: frozenset[str], prefix: str) -> None:
+    compound = re.compile(r"\w+(?:[-'’]\w+)*")
+
+    def __init__(self, tokenizer: Tokenizer, lexicon: Collection[str], prefix: str) -> None:
         self.tokenizer, self.unknown = tokenizer.for_corpus, tokenizer.special("unk")
         self.lexicon, self.prefix, self._finds_words = lexicon, prefix, tokenizer.finds_words
 
     def is_sentiment(self, word: str) -> bool:
         return (word.lower() if word.isascii() else fold(word)) in self.lexicon
+
+    def flags(self, word: str) -> int:
+        """What each of the word's tokens has above its id."""
+        return IN_WORD | SENTIMENT if self.is_sentiment(word) else IN_WORD
 
     def is_word(self, text: str) -> bool:
         return any(map(str.isalnum, text)) or self.is_sentiment(
@@ -79,7 +84,7 @@ class Codes(dict[str, bytes]):
         encoding = self.tokenizer.encode(text, add_special_tokens=False)
         codes, (offsets, owners) = encoding.ids, self.words(text, encoding)
         # The tokenizer cuts "well-made" into three words; the lexicon may know it as one.
-        spans = [m.span() for m in _COMPOUND.finditer(text) if self.is_sentiment(m[0])]
+        spans = [m.span() for m in self.compound.finditer(text) if self.is_sentiment(m[0])]
         if not text.isascii():
             spans = [*self.unspaced_words(text), *spans]
         starts = [start for start, _ in offsets] if spans else []
@@ -90,7 +95,7 @@ class Codes(dict[str, bytes]):
             pieces = [i for i in group if codes[i] != self.unknown]
             word = text[offsets[pieces[0]][0] : offsets[pieces[-1]][1]].strip() if pieces else ""
             if word.isalnum() or (word and self.is_word(word)):
-                flags = IN_WORD | SENTIMENT if self.is_sentiment(word) else IN_WORD
+                flags = self.flags(word)
                 for i in pieces:
                     codes[i] |= flags
                 codes[pieces[0]] |= STARTS_WORD

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...checksums import digest
+from ...checksums import digest, of_files
 from ...errors import UserError
 from ..draws import Purpose, permuted, random_stream
 from ..files import hub
@@ -17,10 +19,33 @@ from ..ragged import Ragged, spans
 from ..tokenizer import Tokenizer
 from . import store
 from .prepare import write_store
-from .sentences import PUNKT, SENTENCE, Recipe
-from .sources import CorpusRequest, find_source
+from .sentences import PUNKT, SENTENCE, Recipe, SentenceCoder
+from .sources import CorpusRequest, Source, fair_sample, find_source
 
 STORE_VERSION = 2  # Part of a store's key: raise it when the same input would be coded differently.
+
+
+class Labeller(Protocol):
+    """Gives whole rows their targets, which the store keeps beside their tokens."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def key(self) -> str:
+        """It changes whenever the targets of the same rows would."""
+
+    def __call__(
+        self, texts: list[str], source: str, note: Callable[[str], None]
+    ) -> tuple[list[str], np.ndarray]:
+        """The texts that have a target, and those targets [texts, labels]."""
+
+
+class Marks(NamedTuple):
+    """A lexicon that says more of a word than that it is in it, and the coder that reads it."""
+
+    words: Mapping[str, int]
+    coder: type[SentenceCoder]
 
 
 @dataclass(frozen=True)
@@ -31,13 +56,17 @@ class Corpus:
     digest: str
     lexicon_digest: str
     misfits: list[str]  # Why the vocabulary or the lexicon does not suit the text.
+    for_aspects: bool = False  # Whether the command's labelled data has aspects.
+    targets: np.ndarray | None = None  # [sentences, labels], from a labeller.
+    labeller: tuple[str, str] | None = None  # Its name and its digest.
 
     def __len__(self) -> int:
         return len(self.records)
 
     def inputs(self) -> dict[str, tuple[str, str]]:
         """What a resumed run must find unchanged."""
-        return {"corpus": (self.name, self.digest), "lexicon": ("--lexicon", self.lexicon_digest)}
+        inputs = {"corpus": (self.name, self.digest), "lexicon": ("--lexicon", self.lexicon_digest)}
+        return inputs | ({"signal": self.labeller} if self.labeller else {})
 
     def take(self, rows: np.ndarray) -> Ragged:
         records = self.records[rows]
@@ -79,16 +108,32 @@ def _revision(name: str, key: str, note: Callable[[str], None]) -> str:
     return built
 
 
+def _labelled(
+    source: Source, request: CorpusRequest, labeller: Labeller, note: Callable[[str], None]
+) -> tuple[Source, np.ndarray | None]:
+    """Labelling is slow, so the rows are sampled before it."""
+    texts = fair_sample(source.documents(), request, request.sentences_wanted or sys.maxsize)
+    texts, targets = labeller(texts, source.name, note) if texts else (texts, None)
+    return replace(source, documents=lambda: iter(texts), stop_after=None), targets
+
+
 def open_corpus(
-    request: CorpusRequest, tokenizer: Tokenizer, note: Callable[[str], None]
+    request: CorpusRequest,
+    tokenizer: Tokenizer,
+    note: Callable[[str], None],
+    labeller: Labeller | None = None,
+    marks: Marks | None = None,
 ) -> Corpus:
+    """With a `labeller` no lexicon is used, and `marks` take the place of the request's."""
     options, rules = request.options, request.rules
     remarks: list[str] = []  # Those made while reading are stored, to be repeated on reuse.
     source = find_source(request, remarks.append)
     for remark in remarks:
         note(remark)
     remarks.clear()
-    lexicon = rules.load_lexicon(options.lexicon, note)
+    lexicon: Collection[str] = marks.words if marks else frozenset()
+    if not (marks or labeller):
+        lexicon = rules.load_lexicon(options.lexicon, note)
     split = not (source.rows_are_sentences or options.pack)
     recipe = Recipe(tokenizer, lexicon, request.max_length, split)
 
@@ -97,18 +142,23 @@ def open_corpus(
             note(
                 "the tokenizer has tokens that span a space, so whole sentences are tokenised, which is slower"
             )
-        facts = write_store(source, recipe, folder, rules.coder)
+        rows, targets = source, None
+        if labeller:
+            rows, targets = _labelled(source, request, labeller, remarks.append)
+        facts = write_store(rows, recipe, folder, marks.coder if marks else rules.coder, targets)
         if not facts["sentences"]:
             causes = [*remarks, vocabulary_misfit(facts["unknown"], facts["seen"])]
             empty = f"{source.name} is empty: it holds no sentence with a word in it"
             raise UserError("; ".join([empty, *filter(None, causes)]).rstrip(".") + ".")
         return facts | {"remarks": remarks}
 
-    lexicon_digest = digest(sorted(lexicon))
+    lexicon_digest = digest(sorted(marks.words.items()) if marks else sorted(lexicon))
     punkt = split and PUNKT.read_text("utf-8")
     how = [request.max_length, options.pack, source.rows_are_sentences, punkt]
     if tokenizer.cls_last:  # The tokenizer's digest leaves out how it frames a text.
         how.append("[CLS] last")
+    if labeller:
+        how.append(digest([labeller.key, request.sentences_wanted, request.seed]))
     key = digest(
         [STORE_VERSION, rules.number, source.fingerprint, tokenizer.digest(), lexicon_digest, how]
     )
@@ -122,12 +172,22 @@ def open_corpus(
         f"data: {source.name}, {facts['sentences']:,} {'blocks' if options.pack else 'sentences'}"
         f"{wordless}, {facts['tokens']:,} tokens, {'reused from' if reused else 'tokenised into'} {folder}"
     )
-    misfits = [
-        vocabulary_misfit(facts["unknown"], facts["seen"]),
-        lexicon_misfit(facts["sentiment"], facts["words"], bundled=not options.lexicon),
-    ]
-    codes = np.asarray(np.memmap(folder / "codes.bin", np.uint32, "r"))
-    records = np.asarray(np.memmap(folder / "sentences.bin", SENTENCE, "r"))
-    return Corpus(
-        codes, records, source.name, facts["digest"], lexicon_digest, list(filter(None, misfits))
+    misfits = [vocabulary_misfit(facts["unknown"], facts["seen"])]
+    if not labeller:
+        counts = facts["sentiment"], facts["words"]
+        misfits.append(lexicon_misfit(*counts, bundled=not options.lexicon, signed=bool(marks)))
+    corpus = Corpus(
+        np.asarray(np.memmap(folder / "codes.bin", np.uint32, "r")),
+        np.asarray(np.memmap(folder / "sentences.bin", SENTENCE, "r")),
+        source.name,
+        facts["digest"],
+        lexicon_digest,
+        list(filter(None, misfits)),
+        source.for_aspects,
     )
+    if not labeller:
+        return corpus
+    targets = np.fromfile(folder / "targets.bin", np.float32).reshape(len(corpus), -1)
+    # A teacher's scores differ by rounding from one device to another, so a resume goes by its key.
+    given = of_files([folder / "targets.bin"]) if request.rating_column else labeller.key
+    return replace(corpus, targets=targets, labeller=(labeller.name, given))

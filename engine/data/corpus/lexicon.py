@@ -23,7 +23,7 @@ def fold(word: str) -> str:
     return word if word.isascii() else unicodedata.normalize("NFC", word).replace("’", "'")
 
 
-def _words_of_line(line: str) -> list[str]:
+def words_of_line(line: str) -> list[str]:
     """A line holds several words, or one word and then its scores or its polarity."""
     first, *rest = (field.strip('" ') for field in _SEPARATORS.split(line.strip()))
     if is_figure(first):
@@ -32,7 +32,7 @@ def _words_of_line(line: str) -> list[str]:
     return [first] if tagged else [first, *rest]
 
 
-def _word_columns(table: Table) -> list[str]:
+def word_columns(table: Table) -> list[str]:
     named = [name for name in table.columns if plain(name) in WORD_NAMES]
     wordy = {name: p for name, p in table.profiles.items() if p.size and not p.is_numeric}
     if named := [name for name in named if name in wordy]:
@@ -53,14 +53,14 @@ def _entries(table: Table) -> Iterator[str]:
         table.profiles[table.columns[0]].is_numeric and len(table.sample) > 1
     ):
         lines = (as_text(row.get(table.columns[0])) for row in table.rows)
-        entries = (word for line in lines for word in _words_of_line(line) if word)
+        entries = (word for line in lines for word in words_of_line(line) if word)
         if (first := next(entries, None)) and plain(first) not in WORD_NAMES:
             yield first
         yield from entries
     else:
-        columns = _word_columns(table)
+        columns = word_columns(table)
         cells = (table.text(row, column) for row in table.rows for column in columns)
-        yield from (word for cell in cells for word in _words_of_line(cell))
+        yield from (word for cell in cells for word in words_of_line(cell))
 
 
 def load_lexicon(

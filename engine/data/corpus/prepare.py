@@ -16,6 +16,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from ...batching import batched_by_size
@@ -70,10 +71,17 @@ def _coded(
 
 
 def write_store(
-    source: Source, recipe: Recipe, folder: Path, coder: type[SentenceCoder] = SentenceCoder
+    source: Source,
+    recipe: Recipe,
+    folder: Path,
+    coder: type[SentenceCoder] = SentenceCoder,
+    targets: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """Writes `codes.bin` and `sentences.bin`, and returns their counts and digest."""
-    digest, counts = hashlib.sha256(), Counter[str]()
+    """Writes `codes.bin` and `sentences.bin`, and returns their counts and digest.
+
+    `targets` has a row for each document. Each of its sentences gets that row in `targets.bin`.
+    """
+    digest, counts, sentences = hashlib.sha256(), Counter[str](), []
     jobs = batched_by_size(source.documents(), lambda document: len(document) + 1, _JOB)
     with (
         (folder / "codes.bin").open("wb") as codes_file,
@@ -81,7 +89,9 @@ def write_store(
         closing(_coded(jobs, coder, recipe)) as results,
         tqdm(desc="preparing", unit=" sentences", unit_scale=True, delay=3, mininterval=2) as bar,
     ):
-        for codes, records, wordless, unknown, seen in results:
+        for codes, records, wordless, unknown, seen, per_document in results:
+            if targets is not None:
+                sentences.append(per_document)
             records["start"] = counts["tokens"] + records["length"].cumsum() - records["length"]
             codes_file.write(codes.data)
             records_file.write(records.tobytes())
@@ -100,4 +110,8 @@ def write_store(
         for file in (codes_file, records_file):
             file.flush()
             os.fsync(file.fileno())
+    if targets is not None:
+        targets.astype(np.float32).repeat(np.concatenate(sentences), 0).tofile(
+            folder / "targets.bin"
+        )
     return {**counts, "digest": digest.hexdigest()[:16]}

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ _PASSAGE = re.compile(r"\S.{0,50000}\S*", re.DOTALL)  # The most that is tokenis
 @dataclass(frozen=True)
 class Recipe:
     tokenizer: Tokenizer
-    lexicon: frozenset[str]
+    lexicon: Collection[str]
     max_length: int
     split: bool
 
@@ -40,6 +40,7 @@ class Coded(NamedTuple):
     wordless: int  # Sentences that were left out, since they hold no word.
     unknown: int  # Tokens outside the vocabulary, in those sentences too.
     seen: int  # All tokens of the text.
+    per_document: np.ndarray  # How many of the records each document gave.
 
 
 def sentence_splitter() -> Callable[[str], list[str]]:
@@ -124,8 +125,10 @@ class SentenceCoder:
         yield sentence[4 * start :]
 
     def __call__(self, documents: list[str]) -> Coded:
-        coded = []
+        coded: list[bytes] = []
+        firsts = []  # Each document's first sequence.
         for document in documents:
+            firsts.append(len(coded))
             for sentence in self.sentences(document):
                 if pieces := self.pieces(sentence):
                     whole = self.first[pieces[0]] + b"".join(
@@ -137,7 +140,7 @@ class SentenceCoder:
         codes = np.frombuffer(b"".join(coded), np.uint32)
         records = np.zeros(len(coded), SENTENCE)
         if not coded:
-            return Coded(codes, records, 0, 0, 0)
+            return Coded(codes, records, 0, 0, 0, np.zeros(len(documents), np.int64))
         lengths = np.array([len(each) // 4 for each in coded])
         records["length"], starts = lengths, lengths.cumsum() - lengths
         for name, flags in (("words", STARTS_WORD), ("sentiment", STARTS_WORD | SENTIMENT)):
@@ -154,4 +157,5 @@ class SentenceCoder:
             int((codes == self._unknown).sum()),
             len(codes) - 2 * len(coded),
         )
-        return Coded(codes[np.repeat(worded, lengths)], records[worded], *counts)
+        per_document = np.diff(np.append(0, worded.cumsum())[[*firsts, len(coded)]])
+        return Coded(codes[np.repeat(worded, lengths)], records[worded], *counts, per_document)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import random
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from ... import checksums
@@ -15,7 +15,7 @@ from ..files import hub
 from ..files.folders import HELD_OUT, split_files
 from ..files.opening import Reading, suffix
 from ..files.tables import Table, read_table
-from ..labelled.columns import described, text_column
+from ..labelled.columns import described, named_column, text_column
 from ..labelled.held_out import HeldOut
 from ..labelled.splits import Splits
 from ..rules import Rules
@@ -35,6 +35,20 @@ class CorpusRequest:
     rules: Rules
     tested_on: tuple[LabelledData, FileOptions] | None = None  # Other data to hold texts out for.
     sentences_wanted: int | None = None  # A Hub dataset is sampled down to about this many.
+    rating_column: str | None = None  # With one, each document is `Rated`.
+    learns_labels: bool = False  # Whether a text's target could give its label away.
+
+
+class Rated(str):
+    """A text with its cell in the column of ratings."""
+
+    rating: str
+
+    @classmethod
+    def of(cls, text: str, rating: str) -> Rated:
+        rated = cls(text)
+        rated.rating = rating
+        return rated
 
 
 @dataclass
@@ -45,6 +59,7 @@ class Source:
     rows_are_sentences: bool
     stop_after: int | None = None  # Sentences; for a source whose documents come shuffled.
     on_hub: bool = False
+    for_aspects: bool = False  # Whether the command's labelled data has aspects.
 
 
 def _joined(lines: Iterable[str]) -> Iterator[str]:
@@ -60,7 +75,7 @@ def _joined(lines: Iterable[str]) -> Iterator[str]:
     yield " ".join(document)
 
 
-def _fair_sample(texts: Iterable[str], request: CorpusRequest, sentences: int) -> list[str]:
+def fair_sample(texts: Iterable[str], request: CorpusRequest, sentences: int) -> list[str]:
     """Enough texts for that many sentences, in a random order. Each text has the same chance."""
     pack, no_split = request.options.pack, request.options.no_split
     size = 8 * request.max_length if pack or no_split else _SENTENCE
@@ -92,16 +107,19 @@ class _Documents:
         self._said: set[str] = set()
         self._removed = 0
 
-    def texts(self, table: Table) -> Iterator[str]:
-        if earlier_rule := self.request.rules.texts:
+    def texts(self, table: Table, rated: bool = True) -> Iterator[str]:
+        if (earlier_rule := self.request.rules.texts) and not self.request.rating_column:
             yield from earlier_rule(table, self.reading)
         elif table.sample:
+            name = self.request.rating_column
+            rating = name and rated and named_column(table, "rating", name)
             column, empty = text_column(table, self.reading), 0
             if not table.plain and (choice := described(table, {"text": column})) not in self._said:
                 self._said.add(choice)
                 self.reading.note(f"{table.name}: {choice}")
             for row in table.rows:
-                yield (text := table.text(row, column))
+                text = table.text(row, column)
+                yield Rated.of(text, table.text(row, rating)) if rating else text
                 empty += not text
             if empty and not table.plain:
                 self.reading.note(f"{table.name}: left out {empty:,} rows with no text")
@@ -111,7 +129,7 @@ class _Documents:
             kept = self.held_out.removed_from(text)
             self._removed += kept != text
             if kept or not text:
-                yield kept
+                yield Rated.of(kept, text.rating) if isinstance(text, Rated) else kept
 
     def report(self) -> None:
         if self._removed:
@@ -128,7 +146,7 @@ class _Documents:
 
     def of_files(self, files: dict[str, list[Path]]) -> Iterator[str]:
         for file in (file for split in HELD_OUT for file in files.get(split, ())):
-            self.held_out.add(self.texts(read_table(file, self.reading)))
+            self.held_out.add(self.texts(read_table(file, self.reading), rated=False))
         training = sorted(f for split, each in files.items() if split not in HELD_OUT for f in each)
 
         def tables() -> Iterator[Table]:
@@ -155,7 +173,7 @@ class _Documents:
             yield from self.of_tables([table])
         else:
             texts = self.safe(self.texts(hub.spread_table(name, self.reading.note)))
-            sample = _fair_sample(texts, request, sentences)
+            sample = fair_sample(texts, request, sentences)
             self.report()
             yield from _joined(sample) if options.pack and options.no_split else sample
 
@@ -165,15 +183,15 @@ def _splits(rules: Rules, labelled: LabelledData, reading: Reading) -> Splits:
     return rules.load_splits(labelled, reading, "single-label")
 
 
-def _held_out(request: CorpusRequest) -> HeldOut:
+def _tested_on(request: CorpusRequest) -> Splits | None:
+    """The labelled data whose held-out texts the corpus must not have, beside its own."""
     tested_on, labelled = request.tested_on, request.labelled
     if not tested_on and request.options.data and (labelled.train or labelled.task):
         tested_on = labelled, request.files
     if not tested_on or not request.rules.holds_out:
-        return HeldOut()
+        return None
     labelled, files = tested_on
-    quietly = Reading.of(files, lambda _: None)
-    return HeldOut(_splits(request.rules, labelled, quietly).held_out_texts())
+    return _splits(request.rules, labelled, Reading.of(files, lambda _: None))
 
 
 def _training_text(documents: _Documents) -> Source:
@@ -189,7 +207,9 @@ def _training_text(documents: _Documents) -> Source:
     sentences = options.no_split or task in ("mr", "sst5")
     arranged = _joined if options.pack and sentences else iter
     name = f"the training text of {splits.name}"
-    return Source(name, fingerprint, lambda: arranged(texts), sentences)
+    return Source(
+        name, fingerprint, lambda: arranged(texts), sentences, for_aspects=splits.has_aspects
+    )
 
 
 def _fingerprint(files: dict[str, list[Path]]) -> object:
@@ -207,11 +227,24 @@ def _fingerprint(files: dict[str, list[Path]]) -> object:
 
 def find_source(request: CorpusRequest, note: Callable[[str], None]) -> Source:
     """The text of `--data`, or else of the training split, without any held-out text."""
-    name, no_split, rules = request.options.data, request.options.no_split, request.rules
-    reading, held_out = Reading.of(request.files, note), _held_out(request)
+    splits, reading = _tested_on(request), Reading.of(request.files, note)
+    held_out = HeldOut(splits.held_out_texts() if splits else ())
+    if (
+        splits and splits.folds and request.learns_labels
+    ):  # Each of these rows is scored in its fold.
+        held_out.add(example.text for example in splits.train)
+    if request.rating_column:  # Its name then marks the header, and it is not taken for the text.
+        reading = replace(reading, label_column=request.rating_column)
     documents = _Documents(request, reading, held_out)
-    if name is None:
+    if request.options.data is None:
         return _training_text(documents)
+    source = _named_data(request.options.data, documents)
+    return replace(source, for_aspects=bool(splits and splits.has_aspects))
+
+
+def _named_data(name: str, documents: _Documents) -> Source:
+    request, reading, held_out = documents.request, documents.reading, documents.held_out
+    no_split, rules = request.options.no_split, request.rules
     how = [astuple(request.files), held_out.digest()]
     if hub.is_hub_id(name):
         # Tokenising all of Wikipedia to sample from it would take hours, so rows are sampled first.

@@ -20,7 +20,6 @@ from ...atomic import write_json
 
 Facts = dict[str, Any]
 Say = Callable[[str], None]
-FILES = ("codes.bin", "sentences.bin")
 
 
 def cache_folder() -> Path:
@@ -29,7 +28,7 @@ def cache_folder() -> Path:
 
 
 def _checksum(folder: Path, facts: Facts) -> str:
-    return checksums.digest([facts, checksums.of_files(folder / name for name in FILES)])
+    return checksums.digest([facts, checksums.of_files(sorted(folder.glob("*.bin")))])
 
 
 def _checked(folder: Path) -> Facts | None:

@@ -52,8 +52,11 @@ def _named(columns: Collection[str], names: Collection[str]) -> list[str]:
 
 def _asked_for(table: Table, role: str, reading: Reading) -> str | None:
     asked: str | None = getattr(reading, f"{role}_column")
-    if asked is None:
-        return None
+    return None if asked is None else named_column(table, role, asked)
+
+
+def named_column(table: Table, role: str, asked: str) -> str:
+    """The column that the user means by a name or a number."""
     matches = _named(table.columns, [plain(asked)])
     if len(matches) > 1 and len(exact := [c for c in matches if c.strip() == asked]) == 1:
         matches = exact

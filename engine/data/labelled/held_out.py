@@ -76,3 +76,13 @@ def validation_rows(
         held.update(free[i] for i in draws.permutation(len(free))[: max(round(len(free) / 10), 1)])
         placed.update(free)
     return [key in held for key in keys]
+
+
+def fold_numbers(texts: Sequence[str], labels: Sequence[str], folds: int) -> list[int]:
+    """Deals each label's texts out in turn. Rows with one text stay together, whatever the seed."""
+    keys = [_key(bare(text)) for text in texts]
+    label_of = dict(zip(keys, labels, strict=True))
+    distinct = list(label_of)
+    shuffled = (distinct[i] for i in random_stream(0, 0, Purpose.SPLIT).permutation(len(distinct)))
+    fold_of = {key: n % folds for n, key in enumerate(sorted(shuffled, key=label_of.__getitem__))}
+    return [fold_of[key] for key in keys]

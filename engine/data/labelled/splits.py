@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from ...checksums import sha256_of
-from ...config.topics import LabelledData
+from ...config.topics import FEW_LABELS, LabelledData
 from ...errors import UserError
 from ..files import hub
 from ..files.folders import HELD_OUT, OTHER, split_files
@@ -28,7 +28,7 @@ from .examples import (
     need_examples,
     read_examples,
 )
-from .held_out import HeldOut, bare, validation_rows
+from .held_out import HeldOut, bare, fold_numbers, validation_rows
 from .labels import check_single_label, label_names, unsupported
 from .paper_tasks import HUB_TASKS, hub_splits, task_files
 
@@ -46,6 +46,7 @@ class Splits:
     columns: dict[str, str] = field(default_factory=dict)
     also_held: list[str] = field(default_factory=list)  # Held-out texts that are not scored.
     test_texts_in_train: int = 0  # As the files were given.
+    folds: list[int] = field(default_factory=list)  # Each training row's, under cross-validation.
 
     @property
     def has_aspects(self) -> bool:
@@ -57,8 +58,20 @@ class Splits:
     def counts(self) -> dict[str, int]:
         return {"train": len(self.train), "valid": len(self.valid), "test": len(self.test)}
 
+    def scored(self) -> dict[str, list[Example]]:
+        """The examples behind each split's score. Cross-validation scores the training rows."""
+        splits = {"valid": self.train if self.folds else self.valid, "test": self.test}
+        return {name: examples for name, examples in splits.items() if examples}
+
+    def fold_rows(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each fold, the rows to train on and those to score."""
+        folds = np.array(self.folds)
+        return [(np.flatnonzero(folds != n), np.flatnonzero(folds == n)) for n in np.unique(folds)]
+
     def describe(self) -> str:
         counts = ", ".join(f"{count:,} {split}" for split, count in self.counts().items())
+        if self.folds:
+            counts = counts.replace(", 0 valid", f" (validated in {len(self.fold_rows())} folds)")
         aspects = "; with aspects" if self.has_aspects else ""
         return f"{self.name}, {counts}; labels: {', '.join(self.labels[:20])}{aspects}"
 
@@ -209,6 +222,13 @@ def load_splits(data: LabelledData, reading: Reading, problem: str = "auto") -> 
     shared = (
         len(test) - len(_without(test, (e.text for e in given))) if len(train) < len(given) else 0
     )
-    if not valid:
+    folds = []
+    if not valid and (not data.folds or len(train) > FEW_LABELS):
         train, valid = set_aside(name, train)
-    return Splits(name, labels, train, valid, test, dict(left_out), first.columns, unscored, shared)
+    elif not valid and data.folds > 1:
+        folds = fold_numbers([e.text for e in train], [e.label for e in train], data.folds)
+        if not any(folds):
+            raise UserError(f"{name} has too few texts to validate on. Pass --valid.")
+    return Splits(
+        name, labels, train, valid, test, dict(left_out), first.columns, unscored, shared, folds
+    )

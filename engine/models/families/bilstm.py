@@ -137,7 +137,8 @@ class Lstm(Family):
     pretrains = in_transformers = False
     predicts_in_fp32 = True  # Rounding builds up along a text.
     adam_eps = 1e-8
-    defaults = {"batch_size": 64, "lr": 1e-3, "warmup": 0.0, "weight_decay": 0.0, "epochs": 10}
+    defaults = {"batch_size": 64, "lr": 1e-3, "warmup": 0.0, "weight_decay": 0.0}
+    usual_epochs = 10
     width, layers, embedding = 2 * WIDTH, LAYERS, EMBEDDING
     positions = max_length = LONGEST
     usual_length = None

@@ -1,0 +1,1 @@
+"""Where the polarity phase's targets come from: a signed lexicon, or a column of ratings."""

@@ -1,0 +1,44 @@
+"""A trained classifier whose probabilities are the polarity phase's targets."""
+
+from __future__ import annotations
+
+import numpy as np
+from tqdm import tqdm
+
+from ..batching import batched_by_size
+from ..config.settings import Say, Settings
+from ..data.rules import RULES
+from ..errors import UserError
+from ..inference.model import Model
+from ..models.pretrained import Pretrained
+
+_CHUNK = 2**18  # Characters between two updates of the progress bar.
+
+
+class Teacher:
+    """It reads the texts themselves, so its tokenizer need not be the student's."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        source, compute = Pretrained.open(name), settings.compute
+        self.name, self.key = source.identity(RULES[settings.data_rules])
+        self._model = Model.on(source, compute.device, compute.precision)
+        self.labels = self._model.classifier()[1].labels
+        if self._model.needs_aspects:
+            raise UserError(
+                f"The teacher {name} needs an aspect for each text, and unlabelled text has none. "
+                "Pass a --teacher that classifies whole texts."
+            )
+
+    def __call__(self, texts: list[str], source: str, note: Say) -> tuple[list[str], np.ndarray]:
+        parts = []
+        with tqdm(desc="teacher", total=len(texts), unit=" texts", delay=3, mininterval=2) as bar:
+            for chunk in batched_by_size(texts, len, _CHUNK):
+                parts.append(self._model.scores(chunk))
+                bar.update(len(chunk))
+        scores = np.concatenate(parts)
+        shares = zip(self.labels[:20], scores.mean(0), strict=False)
+        found = ", ".join(f"{share:.0%} {label}" for label, share in shares)
+        note(f"teacher: scored {len(texts):,} texts of {source} as {found}")
+        for remark in self._model.remarks():
+            note(f"teacher: {remark}")
+        return texts, scores
