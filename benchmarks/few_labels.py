@@ -43,7 +43,7 @@ class _Task:
         write_corpus(self._corpus, {name: flags}, options.data, whole_texts=True)
         self._text = name_for(self._corpus.read_text("utf-8"))
         # Given the task, pre-training knows whether it has aspects, and what to keep out of the ratings.
-        self._flags = flags
+        self._flags = [*flags, "--folds=1"]
 
     def _file(self, examples: Sequence[Example]) -> Path:
         path = self._runs.folder / f"rows-{name_for(examples)}.csv"

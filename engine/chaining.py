@@ -60,7 +60,7 @@ def with_same_validation(request: Settings) -> Settings:
     """If pre-training kept only a tenth of the labelled rows out, the others can't be scored."""
     runs = earlier_runs(request.start.model)
     fixed = any(run.record["settings"].get("folds") == 0 for run in runs)
-    return request.changed(folds=0) if fixed else request
+    return request.changed(folds=0) if fixed and request.labelled.folds > 1 else request
 
 
 def control_of(request: Settings, say: Say) -> Settings | None:

@@ -233,6 +233,7 @@ def find_source(request: CorpusRequest, note: Callable[[str], None]) -> Source:
         splits and splits.folds and request.learns_labels
     ):  # Each of these rows is scored in its fold.
         held_out.add(example.text for example in splits.train)
+        note("the cross-validated rows are kept out of --data; --folds 0 keeps out only a tenth")
     if request.rating_column:  # Its name then marks the header, and it is not taken for the text.
         reading = replace(reading, label_column=request.rating_column)
     documents = _Documents(request, reading, held_out)
