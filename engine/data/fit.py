@@ -5,7 +5,8 @@ from __future__ import annotations
 # The bundled list holds 21% of the words of English Wikipedia and about 35% of those of reviews and
 # tweets, but 8% of Spanish or German tweets. A short list such as AFINN still holds 4% to 10%.
 _LEAST_BUNDLED, _LEAST_OWN = 0.12, 0.005
-_LEAST_SIGNED = 0.03  # The bundled lexicon with scores is much stricter.
+# The signed lexicon is stricter: 8% of reviews, 4.5% of Wikipedia, and up to 3.6% of those tweets.
+_LEAST_SIGNED = 0.04
 _MOST_UNKNOWN = 0.03  # Text that suits a vocabulary has about 0.1%.
 
 

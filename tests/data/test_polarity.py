@@ -107,6 +107,7 @@ def test_a_stand_in_aspect_is_framed_like_a_real_one(family, models):
         {
             "a.csv": "My words\n\nid;Word;count;Score\n1;GOOD;70;1\n2;lovely;3;1\n3;bad;9;-1\n4;dull;4;-1"
         },
+        {"a.csv": "word,score\ngood,2\nlovely,2\nbad,(2)\ndull,2-"},
         {"a.csv": "word,valence\ngood,9\nlovely,9\ntable,5\nbad,1\ndull,1"},
         {"a.csv": "word,sentiment\ngood,Positive\nlovely,positive\nbad,negative\ndull,NEGATIVE"},
         {"a.csv": "good,positive\nlovely,positive\nbad,negative\ndull,negative"},
@@ -140,6 +141,7 @@ def test_a_lexicon_without_signs_or_with_two_scores_is_refused(tmp_path):
         "1|3|5",
         "0|50|100",
         "-2|0|+2",
+        "(2)|0|2E+00",
         "0,5|2,75|5.0",
         "1 star|3 stars|5 Stars",
         "1.0 out of 5 stars|3.0 out of 5 stars|5.0 out of 5 stars",

@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import UserError
 from ..corpus.sources import Rated
 from ..files.cells import as_number, folded, is_missing
-from .scale import class_shares
+from .scale import class_shares, signed_number
 
 _VERDICTS = {
     1.0: "positive, pos, up, thumbs up, thumb up, upvote, yes, y, true, good, like, liked, "
@@ -44,7 +44,7 @@ def _numbers(cells: Collection[str]) -> dict[str, float]:
     bests = {cell: best for cell, match in found.items() if (best := as_number(match[2] or ""))}
     if len(set(bests.values())) > 1:
         return {cell: values[cell] / best for cell, best in bests.items()}
-    return values
+    return values | {cell: n for cell in cells if (n := signed_number(cell)) is not None}
 
 
 def _scale(values: Collection[float]) -> tuple[float, float]:

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 
+from ..files.cells import as_number
+
 CLASSES = ["negative", "neutral", "positive"]
+
+
+def signed_number(cell: str) -> float | None:
+    """Spreadsheets also write -2 as `(2)` or `2-`."""
+    return as_number(re.sub(r"^\s*(?:\(([\d.,]+)\)|([\d.,]+)-)\s*$", r"-\1\2", cell))
 
 
 def class_shares(polarities: np.ndarray) -> np.ndarray:

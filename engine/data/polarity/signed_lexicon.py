@@ -10,10 +10,11 @@ from statistics import fmean
 
 from ...errors import UserError
 from ..corpus.lexicon import fold, word_columns, words_of_line
-from ..files.cells import as_number, as_text, is_figure
+from ..files.cells import as_text, is_figure
 from ..files.headers import WORD_NAMES, plain
 from ..files.opening import ASSETS, Reading
 from ..files.tables import Table, read_table
+from .scale import signed_number
 
 BUNDLED = ASSETS / "polarity-words.tsv"
 Scores = dict[str, float]
@@ -36,7 +37,7 @@ def _pole(name: str) -> float | None:
 
 
 def _score(cell: object) -> float | None:
-    number = as_number(as_text(cell))
+    number = signed_number(as_text(cell))
     return _pole(as_text(cell)) if number is None else number
 
 
