@@ -17,6 +17,7 @@ from engine.config.default_model import Machine, with_model_chosen
 from engine.config.settings import DataFacts, ModelFacts, resolve
 from engine.data.labelled.held_out import fold_numbers
 from engine.errors import UserError
+from engine.phases import PHASES
 from engine.phases.best_epoch import BestEpoch, chance_margin
 from engine.tasks.baselines import accuracy_interval, gain_interval
 
@@ -287,3 +288,11 @@ def test_intervals_hold_the_truth_as_often_as_they_say():
     gains = np.array([gain_interval(*pair) for pair in zip(right, other, strict=True)])
     for intervals, truth in ((accuracies, 0.7), (gains, 0.08)):
         assert 0.92 < ((intervals[:, 0] < truth) & (truth < intervals[:, 1])).mean() < 0.99
+
+
+@pytest.mark.parametrize("family", ["electra-discriminator", "modernbert", "deberta-v3"])
+def test_the_polarity_head_outlasts_another_phase(family, models, files, tmp_path):
+    (config := tmp_path / "a.toml").write_text("".join(f"[{p}]\nsteps = 1\n" for p in PHASES))
+    chosen = f"--phase polarity word finetune --config {config} --model {models}/{family}"
+    said = run(f"{chosen} --train {files}/train.csv --folds 2", tmp_path / "run")
+    assert "the polarity phase's, fitted" in said and "without pre-training " in said
