@@ -105,7 +105,10 @@ class PaddingFree(Family):
         return self.stored_names(part, "dense.weight")[0] in weights
 
     def has_generator(self, weights: Weights) -> bool:
-        return self._has(weights, "generator")
+        # ModernBERT's classifier has the same first layer, so the bias tells the two apart.
+        return (
+            self._has(weights, "generator") and self.stored_names("generator", "bias")[0] in weights
+        )
 
     def generator(self, weights: Weights, seed: int, site: int) -> tuple[Encoder, VocabularyHead]:
         encoder, head = self.encoder(weights, seed, site), self.generator_head()
