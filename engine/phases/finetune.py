@@ -11,11 +11,11 @@ import numpy as np
 from torch import Tensor
 
 from ..config.settings import Say
-from ..data.draws import Order, dropout_keys
+from ..data.draws import Order
 from ..data.fit import vocabulary_misfit
 from ..data.labelled.examples import Example
 from ..data.labelled.splits import Splits
-from ..data.ragged import IGNORED, Ragged, padded
+from ..data.ragged import IGNORED, Ragged
 from ..data.rules import RULES
 from ..data.tokenizer import Encoded
 from ..inference.scoring import scores_of, word_weights
@@ -108,13 +108,8 @@ class FinetunePhase(Phase):
 
     def batch(self, step: int) -> Step:
         rows, (everything, targets) = self.rows(step), self.encoded["train"]
-        texts, passes = everything.take(rows), []
-        texts.columns["keys"] = dropout_keys(self.settings.run.seed, step, texts.tokens)
-        for part in self.backend.micro_batches(texts.lengths):
-            batch = self.backend.pack(texts.take(part), self.model.encoder)
-            batch["labels"] = padded(targets[rows[part]], len(batch["first"]), IGNORED)
-            passes.append(batch | {"count": np.array([len(rows)], np.float32)})
-        return Step(passes, texts.tokens)
+        texts = everything.take(rows)
+        return self.labelled_step(step, texts, targets[rows], self.model.encoder, IGNORED)
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.model(batch, self.backend.dtype)

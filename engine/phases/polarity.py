@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..config.settings import Say
 from ..data.corpus.masking import choose_words, token_ids
-from ..data.draws import Order, Purpose, dropout_keys, random_stream
+from ..data.draws import Order, Purpose, random_stream
 from ..data.polarity.aspects import StandInAspects
 from ..data.polarity.scale import class_shares
 from ..data.polarity.scoring import aspect_polarities, polarity_of, text_polarities
-from ..data.ragged import Ragged, padded
+from ..data.ragged import Ragged
 from ..inference.scoring import scores_of
 from ..models.classifiers import Inputs, export_classifier, new_classifier
 from ..models.heads import Classifier
@@ -96,13 +96,8 @@ class PolarityPhase(Phase):
         return Ragged.join([texts, words]), np.concatenate([targets, self.word_targets[rows]])
 
     def batch(self, step: int) -> Step:
-        (texts, targets), passes = self.examples(step), []
-        texts.columns["keys"] = dropout_keys(self.settings.run.seed, step, texts.tokens)
-        for part in self.backend.micro_batches(texts.lengths):
-            batch = self.backend.pack(texts.take(part), self.model.encoder)
-            batch["labels"] = padded(targets[part], len(batch["first"]))
-            passes.append(batch | {"count": np.array([len(texts)], np.float32)})
-        return Step(passes, texts.tokens)
+        texts, targets = self.examples(step)
+        return self.labelled_step(step, texts, targets, self.model.encoder, filler=0)
 
     def loss(self, batch: Batch) -> Tensor:
         """The cross-entropy, and how often the likeliest label is the target's. Filler has no target."""

@@ -10,11 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..config.settings import Say, Settings
-from ..data.ragged import Arrays
+from ..data.draws import dropout_keys
+from ..data.ragged import Arrays, Ragged, padded
 from ..data.rules import RULES
 from ..models.backbone import Backbone
 from ..models.copies import Bf16Copies
@@ -134,6 +136,18 @@ class Phase(ABC):
             yield
         finally:
             self.backend, self.graphs = own
+
+    def labelled_step(
+        self, step: int, texts: Ragged, targets: np.ndarray, encoder: Backbone, filler: int
+    ) -> Step:
+        """A classifier's step, with a target for each text. Filler sequences get `filler`."""
+        texts.columns["keys"] = dropout_keys(self.settings.run.seed, step, texts.tokens)
+        passes = []
+        for part in self.backend.micro_batches(texts.lengths):
+            batch = self.backend.pack(texts.take(part), encoder)
+            batch["labels"] = padded(targets[part], len(batch["first"]), filler)
+            passes.append(batch | {"count": np.array([len(texts)], np.float32)})
+        return Step(passes, texts.tokens)
 
     def accumulate(self, function: Function, step: Step) -> Tensor:
         """Trains on a loss that is a sum over sequences. `function` returns `sums`, the loss first."""
