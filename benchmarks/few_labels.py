@@ -6,23 +6,25 @@ sample of the labels to fine-tune on.
 
 from __future__ import annotations
 
-import csv
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import engine
+from engine.config.presets import PRESETS
 from engine.config.topics import FEW_LABELS
 from engine.data.labelled.examples import Example
 from engine.data.labelled.splits import Splits
+from engine.runtime.backend import Backend
 from engine.runtime.tracking import say
 
+from . import setfit_peer
 from .runs import Runs, gains, name_for, shown
-from .tasks import Tasks, splits_of, write_corpus
+from .tasks import Tasks, sample, splits_of, write_corpus, write_examples
 
 BASELINE, TFIDF = "no pre-training", "TF-IDF and logistic regression"
 # For each name of `--only`: its row, and its phases.
@@ -46,36 +48,28 @@ class _Task:
         self._flags = [*flags, "--folds=1"]
 
     def _file(self, examples: Sequence[Example]) -> Path:
-        path = self._runs.folder / f"rows-{name_for(examples)}.csv"
-        columns = [0, 1, 2] if self._splits.has_aspects else [0, 2]
-        with path.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows(
-                [row[n] for n in columns] for row in [Example._fields, *examples]
-            )
-        return path
+        return write_examples(self._runs.folder / f"rows-{name_for(examples)}.csv", examples)
 
-    def _labelled(self, count: str, seed: int) -> list[str]:
-        """The flags for a sample of the labels. Cross-validation would not change the model."""
-        rows, test = self._splits.train, f"--test={self._file(self._scored)}"
-        if count != "all":
-            rows = [
-                rows[n] for n in np.random.default_rng(seed).permutation(len(rows))[: int(count)]
-            ]
-        flags = [f"--train={self._file(rows)}", test, "--folds=1"]
+    def _labelled(self, rows: list[Example]) -> list[str]:
+        """The flags to fine-tune on these rows. Cross-validation would not change the model."""
+        flags = [f"--train={self._file(rows)}", f"--test={self._file(self._scored)}", "--folds=1"]
         if len(rows) > FEW_LABELS and self._options.split == "test":
             flags.append(f"--valid={self._file(self._splits.valid)}")
         return flags
 
     def _pretrained(self, phases: list[str], *flags: str, shuffled: bool = False) -> list[str]:
-        """The flag that names the model after these phases."""
-        start = self._runs.start
-        for phase in phases:
-            given = [f"--phase={phase}", f"--data={self._corpus}", *self._flags, *flags]
-            model, _ = self._runs.train(
-                [*self._runs.preset, *start, *given], self._text, shuffled=shuffled
-            )
-            start = [f"--model={model}"]
-        return start
+        given = [f"--data={self._corpus}", *self._flags, *flags]
+        return self._runs.pretrain(dict.fromkeys(phases, given), self._text, shuffled=shuffled)
+
+    def _setfit(self, rows: list[Example], seed: int) -> float:
+        options = self._options
+        model = options.model or PRESETS[options.preset or "tiny"].discriminator
+        given = model, rows, self._scored, seed
+
+        def work() -> dict[str, Any]:
+            return {"accuracy": setfit_peer.accuracy(*given, Backend.choose(options.device))}
+
+        return float(self._runs.once(f"setfit-{name_for(*given)}", work)["accuracy"])
 
     def _accuracy_of(self, model: str) -> float:
         predictions = engine.load(model, device=self._options.device).predict(
@@ -86,14 +80,18 @@ class _Task:
         )
 
     def accuracies(self, count: str, seed: int) -> Iterator[tuple[str, float]]:
-        options, labelled = self._options, self._labelled(count, seed)
+        options, rows = self._options, self._splits.train
+        rows = rows if count == "all" else sample(rows, int(count), seed)
+        labelled = self._labelled(rows)
 
         def tuned(start: list[str]) -> float:
             return float(self._runs.finetune(start, labelled, seed)["test"]["accuracy"])
 
         summary = self._runs.finetune(self._runs.start, labelled, seed)
-        yield TFIDF, summary["baselines"]["tfidf"]["test"]["accuracy"]
         yield BASELINE, summary["test"]["accuracy"]
+        yield TFIDF, summary["baselines"]["tfidf"]["test"]["accuracy"]
+        if "setfit" in (options.only or ()):
+            yield "SetFit", self._setfit(rows, seed)
         for name, (row, phases) in RECIPES.items():
             if name in (options.only or RECIPES):
                 yield row, tuned(self._pretrained(phases, shuffled=name == "shuffled"))
@@ -111,23 +109,22 @@ class _Task:
 
 
 def run(options: Namespace, tasks: Tasks) -> dict[str, Any]:
-    """Accuracies by the number of labels, the variant and the task."""
-    runs, result = Runs(options), dict[str, Any]()
-    for name, flags in tasks.items():
-        task = _Task(name, flags, options, runs)
-        for count in options.labels or ("200", "1000", "all"):
-            found = defaultdict(list)
-            for seed in range(options.seeds):
-                for variant, accuracy in task.accuracies(count, seed):
-                    found[variant].append(round(100 * accuracy, 3))
-            for variant, scores in found.items():
-                result.setdefault(count, {}).setdefault(variant, {})[name] = scores
-                say(f"{name}, {count} labels, {variant}: {' '.join(f'{s:.1f}' for s in scores)}")
-    return {
+    """Accuracies and times by the number of labels, the variant, the task and the seed."""
+    runs = Runs(options)
+    result: dict[str, Any] = {
         "model": options.model or options.preset or "tiny",
         "split": options.split,
-        "accuracy": result,
     }
+    for name, flags in tasks.items():
+        task = _Task(name, flags, options, runs)
+        for count, seed in product(options.labels or ("200", "1000", "all"), range(options.seeds)):
+            for variant, accuracy in task.accuracies(count, seed):
+                say(f"{name}, {count} labels, seed {seed}, {variant}: {100 * accuracy:.1f}")
+                for figure, value in {"accuracy": 100 * accuracy, "seconds": runs.seconds}.items():
+                    by_variant = result.setdefault(figure, {}).setdefault(count, {})
+                    by_variant.setdefault(variant, {}).setdefault(name, []).append(round(value, 3))
+                runs.seconds = 0
+    return result
 
 
 def rows(result: dict[str, Any]) -> list[list[str]]:
@@ -138,4 +135,16 @@ def rows(result: dict[str, Any]) -> list[list[str]]:
             cells = (shown(by_task[task]) if task in by_task else "" for task in tasks)
             gain = "" if variant == BASELINE else shown(gains(by_task, variants[BASELINE]), "+")
             table.append(["" if place else count, variant, *cells, gain])
+    return table
+
+
+def time_rows(result: dict[str, Any]) -> list[list[str]]:
+    """A variant's time covers all of its phases, from reading the data to scoring the test set."""
+    tasks = list(next(iter(result["seconds"].values()))[BASELINE])
+    table = [["labels", f"seconds, {result['model']}", *tasks]]
+    for count, variants in result["seconds"].items():
+        for variant, by_task in variants.items():
+            if variant != TFIDF:  # It is part of every fine-tune.
+                cells = (f"{np.mean(by_task[t]):,.0f}" if t in by_task else "" for t in tasks)
+                table.append([count, variant, *cells])
     return table

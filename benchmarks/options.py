@@ -12,6 +12,7 @@ from engine.config.topics import Compute
 
 SPEED = ("word", "ladder", "sentence", "refresh", "finetune", "predict", "bilstm", "ops", "data")
 SWEEPS = ("p_w", "generator_layers", "p_s", "negatives", "loss", "similarity")
+_WITH_FEW_LABELS = ("polarity", "shuffled", "all", "setfit")
 
 
 def _count(text: str) -> int:
@@ -27,12 +28,7 @@ def _labels(text: str) -> str:
 def _quality_tables(options: argparse.Namespace) -> list[str]:
     """Both tables, unless the flags are for one of them."""
     only = set(options.only or ())
-    if (
-        options.labels
-        or options.ratings
-        or options.teacher
-        or only & {"polarity", "shuffled", "all"}
-    ):
+    if options.labels or options.ratings or options.teacher or only & set(_WITH_FEW_LABELS):
         return ["few_labels"]
     swept = any(getattr(options, setting) for setting in SWEEPS)
     return ["quality"] if only or swept else ["few_labels", "quality"]
@@ -88,8 +84,8 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--only",
         nargs="+",
-        choices=("word", "sentence", "both", "control", "polarity", "shuffled", "all", "none"),
-        help="of the variants",
+        choices=("word", "sentence", "both", "control", *_WITH_FEW_LABELS, "none"),
+        help="of the variants (all but setfit, which needs that package)",
     )
     add("--labels", nargs="+", type=_labels, metavar="N", help="to fine-tune on (200 1000 all)")
     add(

@@ -6,14 +6,11 @@ Both get the same examples and settings, and keep the epoch that is best on the 
 from __future__ import annotations
 
 import argparse
-import csv
 import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from engine.atomic import write_json
 from engine.config.arguments import parse
@@ -26,12 +23,9 @@ from engine.training import quiet, train
 
 from . import tables
 from .runs import shown
+from .tasks import sample, write_examples
 
 _BATCH, _LENGTH, _WARMUP, _DECAY = 32, 128, 0.1, 0.01
-
-
-def _sample(examples: list[Example], count: int) -> list[Example]:
-    return [examples[n] for n in np.random.default_rng(0).permutation(len(examples))[:count]]
 
 
 def _engine(options: argparse.Namespace, splits: Splits, seed: int, folder: Path) -> float:
@@ -39,9 +33,7 @@ def _engine(options: argparse.Namespace, splits: Splits, seed: int, folder: Path
     flags += [f"--batch-size={_BATCH}", f"--max-length={_LENGTH}", f"--seed={seed}"]
     flags += [f"--warmup={_WARMUP}", f"--weight-decay={_DECAY}", "--save-every=1000000"]
     for split in splits.counts():
-        with (path := folder / f"{split}.csv").open("w", encoding="utf-8", newline="") as file:
-            rows = [(example.text, example.label) for example in getattr(splits, split)]
-            csv.writer(file).writerows([("text", "label"), *rows])
+        path = write_examples(folder / f"{split}.csv", getattr(splits, split))
         flags.append(f"--{split}={path}")
     summary = train(parse(["--phase=finetune", *flags, f"--output={folder / 'run'}"]), quiet)
     return float(summary["test"]["accuracy"])
@@ -134,8 +126,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not splits.test or splits.has_aspects:
         parser.error("it needs test data, and texts without aspects")
     splits.train, splits.valid = (
-        _sample(splits.train, options.rows),
-        _sample(splits.valid, options.rows // 5),
+        sample(splits.train, options.rows),
+        sample(splits.valid, options.rows // 5),
     )
     result: dict[str, Any] = {
         name: getattr(options, name) for name in ("model", "epochs", "lr")

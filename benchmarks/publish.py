@@ -2,7 +2,7 @@
 
 A page marks each place with `<!-- speed FILE BENCHMARK... -->`, `<!-- summary FILE TEXT -->` (the
 training cases, or those whose titles match the pattern TEXT), `<!-- counts FILE -->`,
-`<!-- quality FILE -->`, `<!-- few_labels FILE -->` or
+`<!-- quality FILE -->`, `<!-- few_labels FILE [seconds] -->` or
 `<!-- parity FILE -->`, and ends it with `<!-- end -->`.
 """
 
@@ -39,7 +39,7 @@ def filled(page: str) -> str:
         if kind == "quality":
             rows = quality.rows(results["quality"])
         elif kind == "few_labels":
-            rows = few_labels.rows(results["few_labels"])
+            rows = (few_labels.time_rows if words else few_labels.rows)(results["few_labels"])
         elif kind == "counts":
             rows = counts.rows(results["counts"])
         elif kind == "parity":

@@ -62,33 +62,16 @@ def _variants(options: Namespace) -> dict[str, Recipe]:
     return variants
 
 
-class _Runs(Runs):
-    def __init__(self, options: Namespace, tasks: Tasks) -> None:
-        super().__init__(options)
-        self._corpus = self.folder / f"corpus-{name_for(tasks, str(options.data))}.txt"
-        self.left_out = write_corpus(self._corpus, tasks, options.data)
-        self._text = digest(self._corpus.read_text("utf-8"))
-
-    def pretrain(self, recipe: Recipe) -> list[str]:
-        """The flag that names the model at the recipe's end."""
-        start = self.start
-        for phase, flags in recipe.items():
-            text = [f"--data={self._corpus}", "--no-split"]
-            model, _ = self.train(
-                [f"--phase={phase}", *text, *self.preset, *start, *flags], self._text
-            )
-            start = [f"--model={model}"]
-        return start
-
-
 def run(options: Namespace, tasks: Tasks) -> dict[str, Any]:
-    variants, runs = _variants(options), _Runs(options, tasks)
-    say(
-        f"tasks: {', '.join(tasks)}; {runs.left_out:,} held-out sentences were kept out of pre-training"
-    )
+    variants, runs = _variants(options), Runs(options)
+    corpus = runs.folder / f"corpus-{name_for(tasks, str(options.data))}.txt"
+    left_out = write_corpus(corpus, tasks, options.data)
+    say(f"tasks: {', '.join(tasks)}; {left_out:,} held-out sentences were kept out of pre-training")
+    text, content = [f"--data={corpus}", "--no-split"], digest(corpus.read_text("utf-8"))
     scores: dict[str, dict[str, list[float]]] = {}
     for variant, recipe in variants.items():
-        start, scores[variant] = runs.pretrain(recipe), {}
+        phases = {phase: [*text, *flags] for phase, flags in recipe.items()}
+        start, scores[variant] = runs.pretrain(phases, content), {}
         for task, flags in tasks.items():
             summaries = [runs.finetune(start, flags, seed) for seed in range(options.seeds)]
             scores[variant][task] = found = [

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from engine.atomic import write_text
 from engine.config.arguments import SPECS, parse
@@ -15,6 +18,7 @@ from engine.data.corpus.sentences import sentence_splitter
 from engine.data.corpus.sources import find_source
 from engine.data.files.opening import Reading
 from engine.data.files.tables import read_table
+from engine.data.labelled.examples import Example
 from engine.data.labelled.held_out import HeldOut
 from engine.data.labelled.paper_tasks import semeval_files
 from engine.data.labelled.splits import Splits, load_splits
@@ -71,6 +75,19 @@ def find_tasks(folder: Path | None, names: list[str] | None, output: Path) -> Ta
 def splits_of(flags: list[str]) -> Splits:
     (settings,) = parse(["--phase=finetune", "--folds=0", *flags])
     return load_splits(settings.labelled, Reading(note=quiet))
+
+
+def sample(examples: list[Example], count: int, seed: int = 0) -> list[Example]:
+    return [examples[n] for n in np.random.default_rng(seed).permutation(len(examples))[:count]]
+
+
+def write_examples(path: Path, examples: Sequence[Example]) -> Path:
+    columns = [0, 1, 2] if any(example.aspect for example in examples) else [0, 2]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(
+            [row[n] for n in columns] for row in [Example._fields, *examples]
+        )
+    return path
 
 
 def documents_of(data: Path | None) -> Iterator[str]:
