@@ -10,7 +10,18 @@ from engine.config.presets import PRESETS
 from engine.config.spec import flag
 from engine.config.topics import Compute
 
-SPEED = ("word", "ladder", "sentence", "refresh", "finetune", "predict", "bilstm", "ops", "data")
+SPEED = (
+    "word",
+    "ladder",
+    "sentence",
+    "refresh",
+    "finetune",
+    "accelerate",
+    "predict",
+    "bilstm",
+    "ops",
+    "data",
+)
 SWEEPS = ("p_w", "generator_layers", "p_s", "negatives", "loss", "similarity")
 _WITH_FEW_LABELS = ("polarity", "shuffled", "all", "setfit")
 

@@ -60,6 +60,12 @@ class Workload:
         return [self.options.preset] if self.options.preset else sizes[: 2 - self.options.quick]
 
     @property
+    def families(self) -> list[str]:
+        """Those to time beside the presets. They come in base size, or very small."""
+        in_base_size = not self.options.quick and self.options.preset in (None, "base")
+        return list(FAMILIES) if in_base_size or self.options.preset == "tiny" else []
+
+    @property
     def compiles(self) -> bool:
         return not (self.options.quick or self.options.no_compile)
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     from .inference.model import Model
+
+_Module = TypeVar("_Module")
 
 # A checkout keeps the ops in a folder of their own. This lets it run without being installed.
 _OPS = Path(__file__).parents[1] / "kernels"
@@ -27,3 +29,15 @@ def load(
     from .inference.model import Model
 
     return Model.open(fspath(folder), device, precision, revision)
+
+
+def accelerate(model: _Module) -> _Module:
+    """Gives a `transformers` model, or each one inside a module, our encoder's layers, in place.
+
+    It keeps its class and its parameters. What those layers can't do runs the stock way, with one
+    warning for each reason.
+    """
+    from .acceleration.models import accelerate
+
+    accelerate(model)
+    return model

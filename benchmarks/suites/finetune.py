@@ -55,9 +55,7 @@ def _case(load: Workload, model: str, length: str, size: int, name: str) -> Case
 
 
 def plan(load: Workload) -> Plan:
-    in_base_size = not load.options.quick and load.options.preset in (None, "base")
-    families = FAMILIES if in_base_size or load.options.preset == "tiny" else ()
-    for model, length in product([load.presets[0], *families], LENGTHS):
+    for model, length in product([load.presets[0], *load.families], LENGTHS):
         few = 4 if load.options.quick or model == "ModernBERT" else 8
         size = 32 if load.on_gpu or length == LENGTHS[0] else few
         yield f"{model}, {length}, batch {size}", partial(_case, load, model, length, size)

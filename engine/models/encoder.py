@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
@@ -30,6 +30,8 @@ from .shape import Attention, DropoutRates, Shape
 
 SITES = 512  # Dropout sites that one model may use, from its first on.
 LAYERS_TOGETHER = 4  # On a GPU, in one product for their weights' gradients, which then fills it.
+# For each layer, its activations, or with recomputing only its `x` and its residual.
+Activations = list[Saved | tuple[Tensor, Tensor]]
 
 
 @dataclass(eq=False)
@@ -40,8 +42,7 @@ class _Pass:
     context: Context
     norm: Norm  # Of the embeddings.
     embedded: Tensor
-    # For each layer, its activations, or with recomputing only its `x` and its residual.
-    layers: list[Saved | tuple[Tensor, Tensor]] = field(default_factory=list)
+    layers: Activations
 
 
 class _Encode(torch.autograd.Function):
@@ -93,7 +94,7 @@ class Encoder(Backbone):
         self._under_way: WeakSet[_Pass] = WeakSet()
         self.bf16_gradients = False  # Whether its blocks' matrices add theirs up in `.bf16_grad`.
 
-    def _context(self, batch: Batch, rows: Tensor | None) -> Context:
+    def context(self, batch: Batch, rows: Tensor | None) -> Context:
         shape, keys = self.shape, batch.get("keys")
         bases = {each.rotary_base for each in shape.attention if each.rotary_base is not None}
         dim = shape.hidden // shape.heads
@@ -117,38 +118,46 @@ class Encoder(Backbone):
                 return _Encode.apply(weight, self, batch, dtype, rows)
             return self.run(batch, dtype, rows, learning=False)[0]
 
+    def residual_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """A pre-norm residual grows to thousands, and bf16 would round away what each layer adds."""
+        return torch.float32 if self.shape.prenorm else dtype
+
     def run(
         self, batch: Batch, dtype: torch.dtype, rows: Tensor | None, learning: bool
     ) -> tuple[Tensor, _Pass]:
-        context = self._context(batch, rows)
-        # A pre-norm residual grows to thousands, and bf16 would round away what each layer adds.
-        wide = torch.float32 if self.shape.prenorm else dtype
-        residual, norm = self.embeddings(batch, wide, self.site, context.rates.embedding)
-        kept = _Pass(batch, context, norm, residual)
+        context, wide = self.context(batch, rows), self.residual_dtype(dtype)
+        embedded, norm = self.embeddings(batch, wide, self.site, context.rates.embedding)
+        residual = embedded
         if self.project is not None:
             weight, bias = (copy_of(each, dtype) for each in self.project.parameters())
             residual = linear(residual, weight, bias)
-        x = residual.to(dtype)
+        states, layers = self.run_layers(residual, context, dtype, learning)
+        self._under_way.add(kept := _Pass(batch, context, norm, embedded, layers))
+        return states, kept
+
+    def run_layers(
+        self, residual: Tensor, context: Context, dtype: torch.dtype, learning: bool
+    ) -> tuple[Tensor, Activations]:
+        x, kept = residual.to(dtype), Activations()
         for span in self._spans(context, learning):
             stacks = Stacks(span)
             for number in span:
                 inputs = x, residual
                 x, residual, saved = self.layers[number].forward(*inputs, context, stacks)
                 if learning:
-                    kept.layers.append(inputs if self._recompute else saved)
+                    kept.append(inputs if self._recompute else saved)
                 del saved
-        self._under_way.add(kept)
         return x, kept
 
-    def backward(self, d_states: Tensor, kept: _Pass) -> None:
-        """Adds to every weight's gradient. Each layer's activations are freed on the way."""
-        context, gradients = kept.context, Gradients(self.bf16_gradients)
+    def back_through_layers(
+        self, d_states: Tensor, kept: Activations, context: Context, gradients: Gradients
+    ) -> Tensor:
+        """The gradient of the first layer's input. Each layer's activations are freed on the way."""
         upstream: Upstream = d_states, None
-        self._under_way.discard(kept)
         for span in reversed(self._spans(context, learning=True)):
             stacks = Stacks(span)
             for number in reversed(span):
-                block, saved = self.layers[number], kept.layers.pop()
+                block, saved = self.layers[number], kept.pop()
                 if not isinstance(saved, Saved):
                     saved = block.forward(*saved, context, stacks)[2]
                 upstream = block.backward(upstream, saved, context, stacks, gradients)
@@ -156,7 +165,13 @@ class Encoder(Backbone):
             if self.on_finished:
                 self.on_finished(span, not self._under_way)
         dx, d_residual = upstream
-        dx = dx if d_residual is None else d_residual.add_(dx)
+        return dx if d_residual is None else d_residual.add_(dx)
+
+    def backward(self, d_states: Tensor, kept: _Pass) -> None:
+        """Adds to every weight's gradient."""
+        gradients = Gradients(self.bf16_gradients)
+        self._under_way.discard(kept)
+        dx = self.back_through_layers(d_states, kept.layers, kept.context, gradients)
         if self.project is not None:
             dx = self.project.backward(dx, kept.embedded, with_bias=True)
         self.embeddings.backward(dx, kept.norm, kept.batch, gradients)

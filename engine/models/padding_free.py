@@ -31,6 +31,7 @@ class PaddingFree(Family):
     architectures: ClassVar[Mapping[str, str]]  # Each model type's class name, without its task.
     prefix: ClassVar[str]  # Of the base model's weights, in a checkpoint that has a head.
     base_modules: ClassVar[tuple[str, ...]]  # How the names of the base model's weights start.
+    base_output: ClassVar[str] = "BaseModelOutput"  # The class of what the base model returns.
     encoder_names: ClassVar[ModuleNames]
     block_names: ClassVar[ModuleNames]
     generator_names: ClassVar[ModuleNames]  # "" is the head itself, which holds the bias.

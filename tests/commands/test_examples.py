@@ -7,8 +7,8 @@ from ..support import ROOT
 
 @pytest.fixture
 def example(models, monkeypatch, capsys):
-    def printed(name):
-        monkeypatch.setattr("sys.argv", [name, str(models / "bert")])
+    def printed(name, *more):
+        monkeypatch.setattr("sys.argv", [name, str(models / "bert"), *more])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out.splitlines()[-2:]
 
@@ -29,3 +29,8 @@ def test_mining_for_another_encoder(example):
         example("mine_negatives.py"), ("film was good", "meal was bad"), strict=True
     ):
         assert line.count(" was ") == 2 and positive not in line
+
+
+def test_one_line_in_a_trainer_script(example):
+    ours, stock = (float(line.split()[1]) for line in example("trainer.py", "3"))
+    assert ours == pytest.approx(stock, rel=0.3) and stock > 0.1  # Their dropout masks differ.

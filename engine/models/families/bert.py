@@ -18,6 +18,7 @@ class Bert(PaddingFree):
     architectures = {"bert": "Bert"}
     prefix = "bert"
     base_modules = ("embeddings", "encoder.", "pooler.")
+    base_output = "BaseModelOutputWithPoolingAndCrossAttentions"
     encoder_names = {
         "embeddings.words": "embeddings.word_embeddings",
         "embeddings.positions": "embeddings.position_embeddings",

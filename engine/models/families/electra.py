@@ -25,6 +25,7 @@ DETECTION_NAMES = {
 class Electra(Bert):
     architectures = {"electra": "Electra"}
     prefix = "electra"
+    base_output = "BaseModelOutputWithPastAndCrossAttentions"
     stores_detection_head = True
     encoder_names = {**Bert.encoder_names, "project": "embeddings_project"}
     generator_names = {

@@ -1,0 +1,1 @@
+"""`engine.accelerate`: our encoder's layers inside a `transformers` model."""
