@@ -61,10 +61,10 @@ class _Task:
         given = [f"--data={self._corpus}", *self._flags, *flags]
         return self._runs.pretrain(dict.fromkeys(phases, given), self._text, shuffled=shuffled)
 
-    def _setfit(self, rows: list[Example], seed: int) -> float:
+    def _setfit(self, rows: list[Example], seed: int, accelerated: bool) -> float:
         options = self._options
         model = options.model or PRESETS[options.preset or "tiny"].discriminator
-        given = model, rows, self._scored, seed
+        given = model, rows, self._scored, seed, accelerated
 
         def work() -> dict[str, Any]:
             return {"accuracy": setfit_peer.accuracy(*given, Backend.choose(options.device))}
@@ -91,7 +91,9 @@ class _Task:
         yield BASELINE, summary["test"]["accuracy"]
         yield TFIDF, summary["baselines"]["tfidf"]["test"]["accuracy"]
         if "setfit" in (options.only or ()):
-            yield "SetFit", self._setfit(rows, seed)
+            yield "SetFit", self._setfit(rows, seed, accelerated=False)
+        if "fast-setfit" in (options.only or ()):
+            yield "SetFit, with `engine.accelerate`", self._setfit(rows, seed, accelerated=True)
         for name, (row, phases) in RECIPES.items():
             if name in (options.only or RECIPES):
                 yield row, tuned(self._pretrained(phases, shuffled=name == "shuffled"))

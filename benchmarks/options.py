@@ -23,7 +23,7 @@ SPEED = (
     "data",
 )
 SWEEPS = ("p_w", "generator_layers", "p_s", "negatives", "loss", "similarity")
-_WITH_FEW_LABELS = ("polarity", "shuffled", "all", "setfit")
+_WITH_FEW_LABELS = ("polarity", "shuffled", "all", "setfit", "fast-setfit")
 
 
 def _count(text: str) -> int:
@@ -96,7 +96,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         "--only",
         nargs="+",
         choices=("word", "sentence", "both", "control", *_WITH_FEW_LABELS, "none"),
-        help="of the variants (all but setfit, which needs that package)",
+        help="of the variants (all but setfit and fast-setfit, which need that package)",
     )
     add("--labels", nargs="+", type=_labels, metavar="N", help="to fine-tune on (200 1000 all)")
     add(

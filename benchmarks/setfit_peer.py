@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+import engine
 from engine.data.labelled.examples import Example
 from engine.errors import UserError
 from engine.runtime.backend import Backend
@@ -21,7 +22,12 @@ def _texts(examples: Sequence[Example]) -> list[str]:
 
 
 def accuracy(
-    name: str, train: Sequence[Example], test: Sequence[Example], seed: int, backend: Backend
+    name: str,
+    train: Sequence[Example],
+    test: Sequence[Example],
+    seed: int,
+    accelerated: bool,
+    backend: Backend,
 ) -> float:
     """It gets the engine's precision, and otherwise its own defaults."""
     from datasets import Dataset
@@ -31,6 +37,8 @@ def accuracy(
     except ImportError:
         raise UserError("--only setfit needs that package. Run: pip install setfit") from None
     model = setfit.SetFitModel.from_pretrained(name, device=str(backend.device))
+    if accelerated:
+        engine.accelerate(model.model_body)
     rows = Dataset.from_dict({"text": _texts(train), "label": [e.label for e in train]})
     with (
         tempfile.TemporaryDirectory() as folder,

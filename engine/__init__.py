@@ -7,9 +7,13 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from .errors import UserError
+from .fitting import fit
+
 if TYPE_CHECKING:
     from .inference.model import Model
 
+__all__ = ["UserError", "accelerate", "fit", "load"]
 _Module = TypeVar("_Module")
 
 # A checkout keeps the ops in a folder of their own. This lets it run without being installed.

@@ -24,7 +24,7 @@ def as_begun(request: Settings, stored: dict[str, Any], say: Say) -> Settings:
     if not request.start.model:  # The default follows the device.
         request = request.with_defaults(preset=before.get("preset"), model=stored.get("model"))
     for name, spec in specs_of(type(request)).items():
-        if spec.earlier is not None:
+        if spec.earlier is not None or spec.kept:
             request = request.with_defaults(**{name: before.get(name, spec.earlier)})
     return request.changed(data_rules=rules)
 
@@ -43,6 +43,16 @@ def phases_to_run(requests: list[Settings], say: Say) -> list[Settings]:
         else:
             kept.append(request)
     return kept
+
+
+def check_nothing_follows(request: Settings, later: list[Settings]) -> None:
+    """For a phase that is about to carry on. A later run can't be resumed from another model."""
+    for each in later:
+        if RunFolder(each.run.output).stored():
+            raise UserError(
+                f"The run in {each.run.output} began with the model of {request.run.output}, so "
+                "that can't be trained further here. Move the later phases' folders away first."
+            )
 
 
 def following(request: Settings, first_model: str | None, done: list[Settings]) -> Settings:

@@ -13,6 +13,10 @@ class UserError(Exception):
     """The message names the input, the cause and the way out."""
 
 
+class FitError(UserError, ValueError):
+    """Bad arguments or bad data, as `engine.fit` raises it."""
+
+
 class Interrupted(UserError):
     """A failure after which the run can be resumed from its checkpoint."""
 

@@ -17,11 +17,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, reading = open_classifier(arguments)
 
     from .data.labelled.examples import held_out_tables, need_examples, read_examples
+    from .data.labelled.problems import spelled_out
 
     tables = held_out_tables(Path(arguments.test), "test", reading)
     data = need_examples(read_examples(arguments.test, tables))
     _, task = model.classifier()
-    examples = data.spelled_as(list(dict.fromkeys(task.labels)))
+    examples = spelled_out(data, task.problem, list(dict.fromkeys(task.labels)))
     aspects = [e.aspect for e in examples if e.aspect is not None]
     scores = model.scores([e.text for e in examples], aspects or None)
     result = task.metrics(task.targets([e.label for e in examples]), scores)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,7 @@ def _predict(
     table: Table,
     reading: Reading,
     aspect: str | None,
-    weights: bool,
+    by_word: Mapping[str, Callable[..., list[Any]]],
     output: Path | None,
 ) -> None:
     column, terms_column = text_column(table, reading), None
@@ -45,7 +45,7 @@ def _predict(
         note(f"{table.name}: {described(table, {'text': column, 'aspect': terms_column})}")
     elif reading.text_column:
         note(f"{table.name} has no columns, so each line is one text")
-    added = ["label", "scores", "weights"] if weights else ["label", "scores"]
+    added = [*model.classifier()[1].keys, *by_word]
 
     def kept(name: str) -> str:
         """An input column keeps its values when a result takes its name."""
@@ -68,8 +68,9 @@ def _predict(
                 [terms[n] for n in usable] if with_aspects else None,
             )
             results = dict(zip(usable, model.predict(*inputs), strict=True))
-            for n, words in zip(usable, model.attention(*inputs), strict=True) if weights else ():
-                results[n]["weights"] = words
+            for name, words_of in by_word.items():
+                for n, words in zip(usable, words_of(*inputs), strict=True):
+                    results[n][name] = words
             for n, row in enumerate(rows):
                 write(
                     {kept(name): value for name, value in row.items()}
@@ -97,6 +98,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--weights", action="store_true", help="add each word's weight (bilstm-attention)"
     )
+    parser.add_argument(
+        "--explain", action="store_true", help="add each word's part in the prediction"
+    )
     arguments = parser.parse_intermixed_args(argv)
     if arguments.texts and arguments.input:
         raise UserError("Give texts or --input, not both.")
@@ -110,7 +114,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     if not table.columns:
         raise UserError(f"{table.name} is empty.")
-    _predict(model, table, reading, arguments.aspect, arguments.weights, arguments.output)
+    by_word = {"weights": model.attention} if arguments.weights else {}
+    by_word |= {"explanation": model.explain} if arguments.explain else {}
+    _predict(model, table, reading, arguments.aspect, by_word, arguments.output)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,14 @@ from typing import Any
 
 import torch
 
-from .chaining import as_begun, control_of, following, phases_to_run, with_same_validation
+from .chaining import (
+    as_begun,
+    check_nothing_follows,
+    control_of,
+    following,
+    phases_to_run,
+    with_same_validation,
+)
 from .checks.step import check_run
 from .config.default_model import Machine, with_model_chosen
 from .config.settings import Say, Settings, resolve
@@ -99,7 +106,7 @@ def _paths_read(settings: Settings) -> list[str]:
 
 
 def _begin(
-    phase: Phase, folders: list[tuple[RunFolder, Settings]], overwrite: bool
+    phase: Phase, folders: list[tuple[RunFolder, Settings]], overwrite: bool, after: list[Settings]
 ) -> Summary | None:
     """Claims this phase's folder, which is the first, and later ones. A finished run has a summary."""
     folder, _ = folders[0]
@@ -107,17 +114,19 @@ def _begin(
         each.claim(settings, _paths_read(phase.settings))
     for each, _ in reversed(folders) if overwrite else ():
         each.clear()
-    folder.begin(phase.settings, phase.inputs)
     finished = folder.summary()
-    if finished and (broken := folder.broken_result()):
+    if longer := bool(finished and finished["steps"] < phase.steps):
+        check_nothing_follows(phase.settings, after)
+    folder.begin(phase.settings, phase.inputs, longer)
+    if finished and not longer and (broken := folder.broken_result()):
         phase.say(f"warning: {broken} is missing or damaged, so the model is exported again")
         return None
     return finished
 
 
-def _train_and_export(loop: Loop, folder: RunFolder) -> Summary:
+def _train_and_export(loop: Loop, folder: RunFolder, finished_at: int | None) -> Summary:
     phase, settings = loop.phase, loop.phase.settings
-    summary = {"phase": settings.phase} | loop.run()
+    summary = {"phase": settings.phase} | loop.run(finished_at)
     outcome = phase.finish()
     summary |= outcome.summary | {"misfits": phase.misfits}
 
@@ -137,15 +146,16 @@ def _train_and_export(loop: Loop, folder: RunFolder) -> Summary:
 
 
 def _run(
-    request: Settings, backend: Backend, later: Sequence[Settings], say: Say
+    request: Settings, backend: Backend, after: list[Settings], first: bool, say: Say
 ) -> tuple[Settings, Summary]:
+    """A command's `first` phase also checks the input and claims the folders of those `after` it."""
     folder, ranks = RunFolder(request.run.output), backend.ranks
     overwrite = request.run.overwrite and restarts() == 0  # A launcher's restart resumes.
     tracking.check_trackers(request)
     if not overwrite and (stored := ranks.on_writer(folder.stored)):
         request = as_begun(request, stored, say)
     request = with_same_validation(request)
-    later = [each.changed(data_rules=request.data_rules) for each in later]
+    later = [each.changed(data_rules=request.data_rules) for each in after if first]
     phase = build_phase(request, backend, say, later)
     loop, settings = Loop(phase), phase.settings
     # This comes before the folder is touched, so a run that it stops has changed nothing.
@@ -154,9 +164,12 @@ def _run(
         say(f"self-check: {check_run(loop)}")
     folders = [(folder, settings), *((RunFolder(each.run.output), each) for each in later)]
     try:
-        if finished := ranks.on_writer(partial(_begin, phase, folders, overwrite)):
+        finished = ranks.on_writer(partial(_begin, phase, folders, overwrite, after))
+        if finished and finished["steps"] >= phase.steps:
             say(f"{folder.path} is already finished; pass --overwrite to train it again")
             return settings, finished
+        if finished:
+            say(f"carrying on from {finished['steps']:,} steps; the model is replaced at the end")
         if control := control_of(request, say):
             # The control trains first. The phase is built again after it, to hold one model at a time.
             del loop, phase
@@ -164,7 +177,7 @@ def _run(
             loop = Loop(build_phase(request, backend))
             loop.phase.say, loop.phase.control = say, result
         with _resume_explained(settings, say):
-            summary = _train_and_export(loop, folder)
+            summary = _train_and_export(loop, folder, finished["steps"] if finished else None)
     finally:
         for each, _ in folders:
             each.release()
@@ -175,7 +188,9 @@ def _run(
 def _run_control(request: Settings, backend: Backend, say: Say) -> tuple[Path, Summary]:
     say("the same fine-tune without pre-training comes first, to compare with (--no-comparison)")
     gc.collect()
-    settings, summary = _run(request, backend, [], lambda line: say(f"[no pre-training] {line}"))
+    settings, summary = _run(
+        request, backend, [], True, lambda line: say(f"[no pre-training] {line}")
+    )
     gc.collect()
     return Path(settings.run.output), summary
 
@@ -191,7 +206,7 @@ def train(requests: list[Settings], say: Say = tracking.say) -> Summary:
             request = following(request, requests[0].start.model, done)
         backend = replace(Backend.for_command(request.compute), ranks=ranks)
         with _memory_explained():
-            settings, summary = _run(request, backend, [] if done else requests[1:], say)
+            settings, summary = _run(request, backend, requests[len(done) + 1 :], not done, say)
         done.append(settings)
         for line in conclusion(summary):
             say(line)

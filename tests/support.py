@@ -122,10 +122,10 @@ def request_for(phase="word", **values):
     return PHASES[phase]().changed(**values)
 
 
-def splits_of(note=print, problem="auto", **values):
+def splits_of(note=print, **values):
     request = request_for(**{"folds": 0} | values)
     load = RULES[request.data_rules].load_splits
-    return load(request.labelled, Reading.of(request.files, note), problem)
+    return load(request.labelled, Reading.of(request.files, note))
 
 
 def documents_of(request):

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, pipeline
 from engine.inference.model import Model
 from engine.models.pretrained import Pretrained
 from engine.runtime.backend import Backend
-from engine.tasks.single_label import CLOSE_CALL
+from engine.tasks.task import CLOSE_CALL
 
 from .. import ours
 from ..measure import ENGINE, Build, Case, Runner

@@ -36,7 +36,7 @@ def _options(name: str, spec: Spec) -> dict[str, Any]:
     if spec.kind is bool:
         return {"action": "store_true", "help": spec.help}
     return {
-        "type": spec.kind,
+        "type": spec.spelled if spec.choices else spec.kind,
         "nargs": spec.count,
         "choices": spec.choices or None,
         "help": spec.help if spec.default is None else f"{spec.help} ({spec.default})",
@@ -59,11 +59,15 @@ def given_settings(arguments: argparse.Namespace, names: Iterable[str] = SPECS) 
     return {name: SPECS[name].checked(given[name], flag(name)) for name in names if name in given}
 
 
-def _read_config(path: str) -> Tables:
+def read_config(path: str) -> Tables:
     try:
         top = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from None
+    return checked_tables(top, path)
+
+
+def checked_tables(top: dict[str, Any], path: str) -> Tables:
     tables = {p: top.pop(p) for p in PHASES if isinstance(top.get(p), dict)} | {"": top}
     result: Tables = {table: {} for table in tables}
     for table, values in tables.items():
@@ -75,8 +79,6 @@ def _read_config(path: str) -> Tables:
                 raise UserError(f"{path} has an unknown setting {key}. {hint}")
             if table and (table not in _phases_with(name) or name in ("phase", "output")):
                 raise UserError(f"{path} has {key} under [{table}], where it does not belong.")
-            if name.endswith("_column") and type(value) is int:
-                value = str(value)
             result[table][name] = SPECS[name].checked(value, f"{key} in {path}")
     return result
 
@@ -125,13 +127,18 @@ def parse(argv: Sequence[str] | None = None) -> list[Settings]:
     add_flags(parser, SPECS)
     arguments = parser.parse_args(argv)
     flags = given_settings(arguments)
-    tables = _read_config(arguments.config) if arguments.config else {"": {}}
+    tables = read_config(arguments.config) if arguments.config else {"": {}}
+    overwrites = any(table.get("overwrite") for table in tables.values())
+    command = _resume_command(sys.argv[1:] if argv is None else argv, overwrites)
+    return requests_for(flags, tables, command)
+
+
+def requests_for(flags: dict[str, Any], tables: Tables, command: str) -> list[Settings]:
+    """`flags` and `tables` hold checked values, and `command` is what would resume the run."""
     shared = tables[""] | flags
     names = shared.get("phase", [_PHASE.default])
     phases, output = _chosen_phases(names), shared.get("output", f"runs/{'-'.join(names)}")
     _check_places(phases, tables[""], flags)
-    overwrites = any(table.get("overwrite") for table in tables.values())
-    command = _resume_command(sys.argv[1:] if argv is None else argv, overwrites)
     requests = []
     for phase in phases:
         values = tables[""] | tables.get(phase, {}) | flags

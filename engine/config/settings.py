@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ..runtime.backend import Backend
     from ..runtime.phase import Phase
 
-DATA_RULES = 4  # The number of the newest rules in `data/rules.py`.
+DATA_RULES = 5  # The number of the newest rules in `data/rules.py`.
 Say = Callable[[str], None]
 
 
@@ -48,6 +48,8 @@ class DataFacts:
     mean_length: float = 32  # In tokens.
     scored: int = 0  # Validation and test examples.
     folds: int = 0  # Of the cross-validation, if there is one.
+    problem: str = "single-label"
+    imbalanced: bool = False  # Whether one class is much rarer than another.
 
 
 class Work(NamedTuple):

@@ -31,6 +31,8 @@ class Spec:
     source: bool = False  # It names an input, which a resume compares by content and not by name.
     per_phase: bool = False  # It means something else in each phase.
     earlier: Any = None  # Its value in runs that began before it existed, if not the default.
+    or_number: bool = False  # It is text, but a whole number may stand for it.
+    kept: bool = False  # Its default follows the run's length, so a run that carries on keeps it.
     # These follow from the annotation.
     kind: type = str
     choices: tuple[str, ...] = ()
@@ -51,7 +53,15 @@ class Spec:
             raise UserError(f"{where} takes {wanted} values.")
         return tuple(self._checked_item(item, where) for item in values)
 
+    def spelled(self, text: str) -> str:
+        """A choice may be written with - or with _."""
+        same = (each for each in self.choices if each.replace("_", "-") == text.replace("_", "-"))
+        return next(same, text)
+
     def _checked_item(self, value: Any, where: str) -> Any:
+        value = self.spelled(value) if isinstance(value, str) else value
+        if type(value) is int and self.or_number:
+            value = str(value)
         if type(value) is int and self.kind is float:
             value = float(value)
         if type(value) not in [self.kind] or value == "":

@@ -96,6 +96,11 @@ class LabelledData:
     task_folder: str | None = setting(
         None, "the folder of your SemEval files, for lap14 and res14", source=True
     )
+    problem: Literal["auto", "single-label", "multi-label", "regression"] = setting(
+        "auto",
+        "what the labels are; auto takes stars and other short scales for classes",
+        free=True,  # The data's digest covers it.
+    )
 
 
 @dataclass(frozen=True)
@@ -103,13 +108,19 @@ class FileOptions:
     """How to read a file. What is left open is found from its content."""
 
     text_column: str | None = setting(
-        None, "the column of texts, by name or by number from 0", source=True
+        None, "the column of texts, by name or by number from 0", source=True, or_number=True
     )
     label_column: str | None = setting(
-        None, "the column of labels, by name or by number from 0", source=True
+        None,
+        "the column of labels, by name or by number from 0; or one for each label, as A,B,C",
+        source=True,
+        or_number=True,
     )
     aspect_column: str | None = setting(
-        None, "the column of aspects, by name or by number from 0, or none", source=True
+        None,
+        "the column of aspects, by name or by number from 0, or none",
+        source=True,
+        or_number=True,
     )
     no_header: bool = setting(False, "take the first row as data", source=True)
     encoding: str = setting("utf-8", "the character encoding that text files are in", source=True)

@@ -24,7 +24,7 @@ class Rules:
     """The defaults are today's rules. Where a field is None, its caller holds today's way."""
 
     number: int
-    load_splits: Callable[[LabelledData, Reading, str], Splits] = load_splits
+    load_splits: Callable[[LabelledData, Reading], Splits] = load_splits
     load_lexicon: Callable[[Sequence[str] | None, Callable[[str], None]], frozenset[str]] = (
         load_lexicon
     )
@@ -40,8 +40,12 @@ class Rules:
     guards_few_labels: bool = True
 
 
-def _splits_without_folds(data: LabelledData, reading: Reading, problem: str) -> Splits:
-    return load_splits(replace(data, folds=0), reading, problem)
+def _splits_of_classes(data: LabelledData, reading: Reading) -> Splits:
+    return load_splits(replace(data, problem="single-label"), reading, always_by_label=True)
+
+
+def _splits_without_folds(data: LabelledData, reading: Reading) -> Splits:
+    return _splits_of_classes(replace(data, folds=0), reading)
 
 
 RULES = {
@@ -61,5 +65,6 @@ RULES = {
     ),
     2: Rules(2, _splits_without_folds, coder=version2.Coder, guards_few_labels=False),
     3: Rules(3, _splits_without_folds, guards_few_labels=False),
-    4: Rules(4),
+    4: Rules(4, _splits_of_classes),
+    5: Rules(5),
 }

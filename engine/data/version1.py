@@ -212,7 +212,7 @@ def _same_text(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def load_splits(data: LabelledData, reading: Reading, problem: str = "auto") -> Splits:
+def load_splits(data: LabelledData, reading: Reading) -> Splits:
     name, task = data_name(data), data.task or (None if data.train else "mr")
     sources: dict[str, Iterable[tuple[Table, Reading]]]
     if task in HUB_TASKS:

@@ -43,9 +43,9 @@ def open_classifier(arguments: argparse.Namespace) -> tuple[Model, Reading]:
 
     Backend.for_command(compute)
     model = Model.open(given["model"], compute.device, compute.precision, given.get("revision"))
-    model.classifier()
+    _, task = model.classifier()
     note(f"model: {model.name}, path: {model.path}, {model.backend.describe()}")
     if model.needs_aspects is False and files.aspect_column is None:
         files = replace(files, aspect_column="none")
     remembered = ({"aspect": "aspect"} if model.needs_aspects else {}) | model.columns
-    return model, replace(Reading.of(files, note), remembered=remembered)
+    return model, replace(Reading.of(files, note), remembered=remembered, problem=task.problem)

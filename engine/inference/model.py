@@ -20,7 +20,8 @@ from ..models.groups import parameter_groups
 from ..models.heads import Classifier
 from ..models.pretrained import Pretrained
 from ..runtime.backend import Backend
-from ..tasks import Task, UnsupportedTask, task_of
+from ..tasks import Task, task_of
+from .explaining import explain
 from .scoring import apply, scores_of, word_weights
 
 
@@ -41,7 +42,17 @@ def _strings(name: str, values: Iterable[str]) -> list[str]:
     return [s if s.isascii() else s.encode(errors="replace").decode() for s in strings]
 
 
+def _inputs(texts: Iterable[str], aspects: Iterable[str] | None) -> tuple[list[str], Any]:
+    strings = _strings("texts", texts)
+    terms = None if aspects is None else _strings("aspects", aspects)
+    if terms is not None and len(terms) != len(strings):
+        raise ValueError(f"aspects has {len(terms)} entries for {len(strings)} texts")
+    return strings, terms
+
+
 class Model:
+    summary: dict[str, Any]  # The run's summary.json. Only a model from `engine.fit` has it.
+
     def __init__(self, source: Pretrained, backend: Backend) -> None:
         self.name, self.path, self.backend = source.name, source.family.path, backend
         self._tokenizer, self._pooling = source.tokenizer, source.pooling
@@ -53,16 +64,12 @@ class Model:
         )
         self.tally: Counter[str] = Counter()  # Texts that were cut, and unknown tokens, so far.
         self._trained: tuple[Classifier, Task] | None = None  # A bare encoder can only embed.
-        try:
-            if not has_sequence_head(source):
-                raise UnsupportedTask("is not a classifier of whole texts")
+        if has_sequence_head(source):
             task = task_of(source.config)
-        except UnsupportedTask as reason:
-            self._why_no_labels, self.labels = str(reason), []
-            self._backbone = source.encoder()
-        else:
             self._trained, self.labels = (load_classifier(source, task), task), task.labels
             self._backbone = self._trained[0].encoder
+        else:
+            self._backbone, self.labels = source.encoder(), []
         module = self._trained[0] if self._trained else self._backbone
         module.to(backend.device).requires_grad_(False)
         self._copies = Bf16Copies(module, parameter_groups(module), backend.dtype)
@@ -82,13 +89,7 @@ class Model:
         return cls(source, backend.for_family(source.family))
 
     def _encode(self, texts: Iterable[str], aspects: Iterable[str] | None) -> Encoded:
-        strings, terms = (
-            _strings("texts", texts),
-            None if aspects is None else _strings("aspects", aspects),
-        )
-        if terms is not None and len(terms) != len(strings):
-            raise ValueError(f"aspects has {len(terms)} entries for {len(strings)} texts")
-        return self._tokenizer.encode(strings, terms, self._max_length)
+        return self._tokenizer.encode(*_inputs(texts, aspects), self._max_length)
 
     def remarks(self) -> list[str]:
         """What the texts that were scored so far have lost on their way into the model."""
@@ -100,12 +101,17 @@ class Model:
         """The module and what it predicts. It raises for a model that can only embed."""
         if self._trained is None:
             raise UserError(
-                f"{self.name} {self._why_no_labels}. Train a classifier from it with --phase finetune."
+                f"{self.name} is not a classifier of whole texts. Train one from it with --phase finetune."
             )
         return self._trained
 
     def scores(self, texts: Iterable[str], aspects: Iterable[str] | None = None) -> np.ndarray:
-        """Probabilities [texts, labels], in the order of `labels`."""
+        """Probabilities [texts, labels], in the order of `labels`, or a regression's numbers."""
+        return self._scores(texts, aspects, counted=True)
+
+    def _scores(
+        self, texts: Iterable[str], aspects: Iterable[str] | None, counted: bool
+    ) -> np.ndarray:
         model, task = self.classifier()
         if self.needs_aspects not in (None, aspects is not None):
             raise UserError(
@@ -113,15 +119,27 @@ class Model:
                 "an aspect for each text, and needs the same now."
             )
         encoded = self._encode(texts, aspects)
-        unknown, tokens = self._tokenizer.count_unknown(encoded)
-        self.tally.update(cut=encoded.cut, unknown=unknown, tokens=tokens)
+        if counted:
+            unknown, tokens = self._tokenizer.count_unknown(encoded)
+            self.tally.update(cut=encoded.cut, unknown=unknown, tokens=tokens)
         return scores_of(model, task, encoded, self.backend)
 
     def predict(
         self, texts: Iterable[str], aspects: Iterable[str] | None = None
     ) -> list[dict[str, Any]]:
-        """For each text, its `label`, and `scores` by label."""
+        """For each text, its `label` or `labels` with `scores` by label, or else its `value`."""
         return self.classifier()[1].predictions(self.scores(texts, aspects))
+
+    def explain(
+        self, texts: Iterable[str], aspects: Iterable[str] | None = None
+    ) -> list[list[tuple[str, float]]]:
+        """For each text, its words, each with how much the prediction loses when it is left out.
+
+        That is in the log-odds of the likeliest label, or in a regression's own units.
+        """
+        strings, terms = _inputs(texts, aspects)
+        task = self.classifier()[1]
+        return explain(partial(self._scores, counted=False), task, strings, terms, self._max_length)
 
     def embed(self, texts: Iterable[str], aspects: Iterable[str] | None = None) -> np.ndarray:
         """float32 [texts, width], pooled as the model's folder says, and else the [CLS] state.

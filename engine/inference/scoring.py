@@ -57,12 +57,13 @@ def apply(
 def scores_of(model: Classifier, task: Task, texts: Ragged, backend: Backend) -> np.ndarray:
     """[texts, outputs]. A close call is scored again in fp32, with TF32 products on a GPU."""
 
-    def logits_of(some: Ragged, dtype: torch.dtype) -> Tensor:
-        return apply(partial(model, dtype=dtype), task.outputs, model.encoder, some, backend)
+    def logits_of(some: Ragged, dtype: torch.dtype) -> np.ndarray:
+        run = partial(model, dtype=dtype)
+        return apply(run, task.outputs, model.encoder, some, backend).numpy()
 
     logits = logits_of(texts, backend.dtype)
     if backend.dtype != torch.float32:
-        close = np.flatnonzero(task.close_calls(logits).numpy())
+        close = np.flatnonzero(task.close_calls(logits))
         with _tf32() if backend.on_gpu else nullcontext():
             logits[close] = logits_of(texts.take(close), torch.float32)
     return task.scores(logits)

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..data.labelled.labels import class_keys
@@ -38,26 +42,44 @@ def has_sequence_head(source: Pretrained) -> bool:
 
 
 def _copy_output_rows(
-    source: Pretrained, model: Classifier, stored: int, rows: dict[int, int]
+    source: Pretrained, model: Classifier, task: Task, stored: int, rows: dict[int, int]
 ) -> None:
     """`rows` leads from each of the model's outputs to one of the checkpoint's `stored` ones."""
     weight: Tensor
     for leaf, weight in model.output_layer.named_parameters():
         name = f"{source.family.output_layer_name()}.{leaf}"
-        theirs = source.weights.take(name, (stored, *weight.shape[1:]))
-        weight.detach()[list(rows)] = theirs.float()[list(rows.values())]
+        theirs = source.weights.take(name, (stored, *weight.shape[1:])).float()
+        theirs = (theirs - task.shift * (leaf == "bias")) / task.scale
+        weight.detach()[list(rows)] = theirs[list(rows.values())]
+
+
+@contextmanager
+def _in_stored_units(model: Classifier, task: Task) -> Iterator[None]:
+    weights = {leaf: weight.detach() for leaf, weight in model.output_layer.named_parameters()}
+    before = {leaf: weight.clone() for leaf, weight in weights.items()}
+    try:
+        for leaf, weight in weights.items():
+            weight.mul_(task.scale).add_(task.shift * (leaf == "bias"))
+        yield
+    finally:
+        for leaf, weight in weights.items():
+            weight.copy_(before[leaf])
 
 
 def load_classifier(source: Pretrained, task: Task) -> Classifier:
     model = source.family.classifier(source.weights, task.outputs, seed=0, whole=True)
-    _copy_output_rows(source, model, task.outputs, {row: row for row in range(task.outputs)})
+    _copy_output_rows(source, model, task, task.outputs, {row: row for row in range(task.outputs)})
     return model
 
 
-def new_classifier(source: Pretrained, task: Task, seed: int) -> tuple[Classifier, str]:
+def new_classifier(
+    source: Pretrained, task: Task, seed: int, bias: np.ndarray | None = None
+) -> tuple[Classifier, str]:
     """It keeps what the checkpoint has of a head, whose rows go by label name, and says what."""
     trained = has_sequence_head(source)
     model, labels = source.family.classifier(source.weights, task.outputs, seed), task.labels
+    if bias is not None:
+        model.output_layer.get_parameter("bias").detach().copy_(torch.from_numpy(bias))
     if not model.loaded_dense:
         return model, "new"
     if not trained:
@@ -65,7 +87,9 @@ def new_classifier(source: Pretrained, task: Task, seed: int) -> tuple[Classifie
     before = label_names(source.config)
     rows = {key: row for row, key in reversed(list(enumerate(class_keys(before))))}
     kept = {new: rows[key] for new, key in enumerate(class_keys(labels)) if key in rows}
-    _copy_output_rows(source, model, len(before), kept)
+    if (task.outputs == 1) != (len(before) == 1):  # A number and a class have nothing in common.
+        kept = {}
+    _copy_output_rows(source, model, task, len(before), kept)
     parts = {
         "kept for": [labels[row] for row in kept],
         "new for": [label for row, label in enumerate(labels) if row not in kept],
@@ -82,10 +106,11 @@ def export_classifier(
     """`facts` are kept in its config, beside `inputs`."""
     outdated = ("num_labels", "function_to_apply")
     config = {key: value for key, value in source.config.items() if key not in outdated}
-    source.export(
-        folder,
-        {"encoder": model.encoder, "classifier": model.head},
-        max_length=inputs.max_length,
-        pooling=model.encoder.pooling,
-        config=config | task.config() | {"sentiwsp": asdict(inputs) | facts},
-    )
+    with _in_stored_units(model, task):
+        source.export(
+            folder,
+            {"encoder": model.encoder, "classifier": model.head},
+            max_length=inputs.max_length,
+            pooling=model.encoder.pooling,
+            config=config | task.config() | {"sentiwsp": asdict(inputs) | task.facts() | facts},
+        )

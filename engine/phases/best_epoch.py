@@ -30,7 +30,7 @@ class BestEpoch:
     def __init__(self, model: nn.Module, margin: float) -> None:
         self._model, self._margin = model, margin
         self.weights = {name: torch.zeros(w.shape) for name, w in model.named_parameters()}
-        self._record = torch.tensor([-1.0, 0.0], dtype=torch.float64)  # The best score, and `step`.
+        self._record = torch.tensor([-torch.inf, 0], dtype=torch.float64)  # The best score, `step`.
 
     @property
     def step(self) -> int:

@@ -15,7 +15,7 @@ from ..data.draws import Order
 from ..data.fit import vocabulary_misfit
 from ..data.labelled.examples import Example
 from ..data.labelled.splits import Splits
-from ..data.ragged import IGNORED, Ragged
+from ..data.ragged import Ragged
 from ..data.rules import RULES
 from ..data.tokenizer import Encoded
 from ..inference.scoring import scores_of, word_weights
@@ -28,9 +28,9 @@ from ..runtime.backend import Backend
 from ..runtime.nvtx import nvtx_range
 from ..runtime.phase import Outcome, Phase, Step
 from ..runtime.tracking import Metrics
-from ..tasks import SingleLabel, Task
+from ..tasks import TASKS, Task
 from .best_epoch import BestEpoch, Weights, chance_margin, set_weights, weights_of
-from .comparison import Comparison
+from .comparison import Comparison, Predictions
 from .finetune_settings import FinetuneSettings
 from .readout import Readout
 
@@ -53,8 +53,12 @@ class FinetunePhase(Phase):
         super().__init__(settings, source, backend, say)
         training, start = settings.training, settings.start
         self.splits, self.inputs = splits, {"data": (splits.name, splits.digest())} | self.inputs
-        self.task: Task = SingleLabel(splits.labels)
-        model, head = new_classifier(source, self.task, settings.run.seed)
+        labels = [example.label for example in splits.train]
+        self.task: Task = TASKS[splits.problem].for_training(splits.labels, labels)
+        targets = self.task.targets(labels)
+        weights = self.task.class_weights(targets, settings.class_weights)
+        bias = self.task.first_bias(targets, weights)
+        model, head = new_classifier(source, self.task, settings.run.seed, bias)
         self.adopt(model)
 
         self.encoded = {name: self._encode(getattr(splits, name)) for name in splits.counts()}
@@ -64,6 +68,8 @@ class FinetunePhase(Phase):
             self._readout = Readout(start.model, start.revision, self.encoded["train"][0], backend)
             head = "the polarity phase's, fitted to the labels"
         say(f"classifier head: {head}")
+        if (weights != 1).any():
+            say(f"class weights: from {weights.min():.2g} to {weights.max():.2g} (--class-weights)")
         counts = ", ".join(f"{count:,} {name}" for name, count in self.cut.items())
         say(f"max length: {training.max_length:,} tokens; texts cut to it: {counts}")
         if misfit := vocabulary_misfit(*source.tokenizer.count_unknown(self.encoded["train"][0])):
@@ -86,8 +92,10 @@ class FinetunePhase(Phase):
         self.epoch = math.ceil(len(rows) / settings.training.batch_size)  # In steps.
         share = len(rows) / len(self.splits.train)
         self.steps = math.ceil(steps * share) if steps else settings.epochs * self.epoch
+        targets = self.encoded["train"][1][rows]
+        self._weights = self.task.class_weights(targets, settings.class_weights)
         if self._readout:
-            self._readout.start(self.model, rows, self.encoded["train"][1])
+            self._readout.start(self.model, self.task, rows, targets, self._weights)
 
     def groups(self) -> dict[str, Group]:
         settings = self.settings
@@ -100,20 +108,24 @@ class FinetunePhase(Phase):
         )
         return texts, self.task.targets([e.label for e in examples])
 
-    def rows(self, step: int) -> np.ndarray:
+    def _places(self, step: int) -> np.ndarray:
+        """The step's examples, as places in `_rows`."""
         size, total = self.settings.training.batch_size, len(self._rows)
         epoch, place = divmod(step, self.epoch)
-        places = self.order.take(epoch * total + place * size, min(size, total - place * size))
-        return self._rows[places]
+        return self.order.take(epoch * total + place * size, min(size, total - place * size))
+
+    def rows(self, step: int) -> np.ndarray:
+        return self._rows[self._places(step)]
 
     def batch(self, step: int) -> Step:
-        rows, (everything, targets) = self.rows(step), self.encoded["train"]
-        texts = everything.take(rows)
-        return self.labelled_step(step, texts, targets[rows], self.model.encoder, IGNORED)
+        places, (texts, targets) = self._places(step), self.encoded["train"]
+        rows = self._rows[places]
+        each = {"labels": targets[rows], "weights": self._weights[places]}
+        return self.labelled_step(step, texts.take(rows), self.model.encoder, **each)
 
     def loss(self, batch: Batch) -> Tensor:
-        logits = self.model(batch, self.backend.dtype)
-        return self.task.loss(logits, batch["labels"]) / batch["count"]
+        losses = self.task.losses(self.model(batch, self.backend.dtype), batch["labels"])
+        return (losses * batch["weights"]).sum() / batch["count"]
 
     def train(self, step: Step) -> Tensor:
         return self.accumulate(self.loss, step)
@@ -131,8 +143,9 @@ class FinetunePhase(Phase):
         if not self._best or (done % self._validate_every and done != self.steps):
             return {}
         (texts, targets), headline = self.encoded["valid"], self.task.headline
-        result = self.task.metrics(targets, self._score(texts))
-        self._best.offer(result[headline[0]], done)
+        scores, metric = self._score(texts), self.settings.select_by
+        result = self.task.tuned(targets, scores).metrics(targets, scores)
+        self._best.offer(self.task.merit(metric, result[metric]), done)
         return {"epoch": done / self.epoch} | {f"valid_{name}": result[name] for name in headline}
 
     def state(self) -> dict[str, Tensor]:
@@ -153,26 +166,39 @@ class FinetunePhase(Phase):
         self._train_on(np.arange(len(texts)))
         self._use(trained)
 
-    def _held_out_scores(self) -> Scores:
-        splits = (split for split in ("valid", "test") if getattr(self.splits, split))
-        return {split: self._score(self.encoded[split][0]) for split in splits}
+    def _score_held_out(self) -> None:
+        """Validation comes first, since its scores set the thresholds for the test data."""
+        if self.splits.valid:
+            self._scores["valid"] = self._score(self.encoded["valid"][0])
+        if "valid" in self._scores:
+            self.task = self.task.tuned(self._scored("valid")[1], self._scores["valid"])
+        if self.splits.test:
+            self._scores["test"] = self._score(self.encoded["test"][0])
+
+    def _scored(self, split: str) -> tuple[Encoded, np.ndarray]:
+        return self.encoded["train" if split == "valid" and self.splits.folds else split]
+
+    def _predictions(self) -> Predictions:
+        return {split: self.task.decide(each) for split, each in self._scores.items()}
 
     def _examples(self, split: str, scores: np.ndarray) -> dict[str, Any]:
-        examples, labels = self.splits.scored()[split], self.splits.labels
-        texts, truth = self.encoded["train" if examples is self.splits.train else split]
-        wrong = np.flatnonzero(scores.argmax(1) != truth)
-        worst = wrong[np.argsort(-scores[wrong].max(1))[:10]]
+        examples, (texts, truth), task = self.splits.scored()[split], self._scored(split), self.task
+        errors, decided = task.errors(truth, scores), task.decide(scores)
+        worst = (n for n in np.argsort(-errors)[:10] if errors[n])
         shown: dict[str, Any] = {
             "split": split,
-            "scores": self.task.metrics(truth, scores),
-            "mistakes": [(examples[n], labels[scores[n].argmax()], scores[n].max()) for n in worst],
+            "scores": task.measure(truth, decided),
+            "mistakes": [
+                (examples[n], task.shown(truth[n]), task.shown(decided[n]), errors[n])
+                for n in worst
+            ],
         }
         if self.model.encoder.weighs_tokens:
             rows = np.linspace(0, len(texts) - 1, min(len(texts), 8)).astype(int)
             pieces = self.source.tokenizer.pieces
             weights = word_weights(self.model.encoder, texts.take(rows), pieces, self.backend)
             shown["attention"] = [
-                (labels[scores[n].argmax()], words) for n, words in zip(rows, weights, strict=True)
+                (task.shown(decided[n]), words) for n, words in zip(rows, weights, strict=True)
             ]
         return shown
 
@@ -180,16 +206,17 @@ class FinetunePhase(Phase):
         """Adds the control to `summary`. If validation shows it clearly ahead, it is the result."""
         assert self.control is not None
         folder, control = self.control
-        ours = _predictions(self._scores)
+        ours = self._predictions()
         theirs = {split: np.array(each) for split, each in control["predictions"].items()}
         gains = comparison.gains(ours, theirs)
         hurt = "valid" in gains and gains["valid"]["interval"][1] < 0
-        summary["pretraining"] = gains | {"delivered": not hurt}
+        summary["pretraining"] = gains | {"metric": self.settings.select_by, "delivered": not hurt}
         if hurt:
             self._use(
                 weights_of(load_classifier(Pretrained.open(str(folder / "model")), self.task))
             )
-            self._scores = {"valid": np.array(control["fold_scores"])} | self._held_out_scores()
+            self._scores = {"valid": np.array(control["fold_scores"])}
+            self._score_held_out()
             summary["best_epoch"] = control["best_epoch"]
         name, other = ("with_pretraining", ours) if hurt else ("without_pretraining", theirs)
         summary["baselines"] = {name: comparison.scores(other)} | summary["baselines"]
@@ -197,9 +224,11 @@ class FinetunePhase(Phase):
     def finish(self) -> Outcome:
         if self._best:
             self._use(self._best.weights)
-        self._scores |= self._held_out_scores()
-        splits, comparison = self.splits, Comparison(self.splits, self.task)
+        self._score_held_out()
+        splits, settings = self.splits, self.settings
+        comparison = Comparison(splits, self.task, settings.select_by, settings.class_weights)
         summary: dict[str, Any] = {
+            "problem": splits.problem,
             "labels": splits.labels,
             "examples": splits.counts(),
             "folds": len(splits.fold_rows()),
@@ -212,15 +241,13 @@ class FinetunePhase(Phase):
             "test": None,
         }
         if self.settings.is_control:
-            summary["predictions"] = {
-                s: each.tolist() for s, each in _predictions(self._scores).items()
-            }
+            summary["predictions"] = {s: each.tolist() for s, each in self._predictions().items()}
             summary["fold_scores"] = self._scores["valid"].tolist() if splits.folds else []
         else:
             summary["baselines"] = self.backend.ranks.on_writer(comparison.baselines)
         if self.control:
             self._against_control(comparison, summary)
-        summary |= comparison.scores(_predictions(self._scores))
+        summary |= comparison.scores(self._predictions()) | self.task.facts()
         split = "test" if splits.test else "valid"
         examples = self._examples(split, self._scores[split])
         return Outcome(summary | {"one_class": examples["scores"]["one_class"]}, examples)
@@ -230,7 +257,3 @@ class FinetunePhase(Phase):
             self.settings.training.max_length, self.splits.has_aspects, self.splits.columns
         )
         export_classifier(folder / "model", self.source, self.model, self.task, inputs)
-
-
-def _predictions(scores: Scores) -> dict[str, np.ndarray]:
-    return {split: each.argmax(1) for split, each in scores.items()}

@@ -97,7 +97,7 @@ class PolarityPhase(Phase):
 
     def batch(self, step: int) -> Step:
         texts, targets = self.examples(step)
-        return self.labelled_step(step, texts, targets, self.model.encoder, filler=0)
+        return self.labelled_step(step, texts, self.model.encoder, labels=targets)
 
     def loss(self, batch: Batch) -> Tensor:
         """The cross-entropy, and how often the likeliest label is the target's. Filler has no target."""

@@ -30,7 +30,7 @@ class PolaritySettings(PretrainingSettings):
     title = "Sentiment classifier from polarity pre-training"
 
     rating_column: str | None = setting(
-        None, "learn from this column of stars or thumbs, on any scale", source=True
+        None, "learn from this column of stars or thumbs, on any scale", source=True, or_number=True
     )
     teacher: str | None = setting(
         None, "learn from the scores of this classifier: a Hugging Face id or a folder", source=True

@@ -1,6 +1,6 @@
 """Starts a classifier's output layer from what the polarity phase has learned.
 
-The user's labels may have any names, and any number of steps from bad to good. A logistic regression
+The user's labels may have any names, and any number of steps from bad to good. A linear model
 finds them from the polarity model's few logits. Both are linear, so together they are one layer.
 """
 
@@ -17,7 +17,7 @@ from ..models.classifiers import load_classifier
 from ..models.heads import Classifier
 from ..models.pretrained import Pretrained
 from ..runtime.backend import Backend
-from ..tasks import task_of
+from ..tasks import Task, task_of
 
 _MOST_TEXTS = 2000  # More would not change a fit with so few weights.
 
@@ -35,17 +35,17 @@ class Readout:
         self._layer = {n: w.detach().cpu() for n, w in model.output_layer.named_parameters()}
 
     @torch.no_grad()
-    def start(self, model: Classifier, rows: np.ndarray, targets: np.ndarray) -> None:
-        """It looks at the `targets` of the training texts `rows`, and at no others."""
-        from sklearn.linear_model import LogisticRegression
-
-        used = np.isin(self._rows, rows)
-        if len(set(seen := targets[self._rows[used]])) < 2:
-            return
-        fitted = LogisticRegression(max_iter=1000).fit(self._logits[used], seen)
-        mix, offsets = torch.tensor(fitted.coef_).float(), torch.tensor(fitted.intercept_).float()
-        if len(mix) == 1:  # For two classes it has one row, which is their difference.
-            mix, offsets = torch.cat([-mix, mix]) / 2, torch.cat([-offsets, offsets]) / 2
+    def start(
+        self,
+        model: Classifier,
+        task: Task,
+        rows: np.ndarray,
+        targets: np.ndarray,
+        weights: np.ndarray,
+    ) -> None:
+        """The `targets` and `weights` are those of the training texts `rows`, and it sees no others."""
+        _, sampled, used = np.intersect1d(self._rows, rows, return_indices=True)
+        fitted = task.fit_linear(self._logits[sampled], targets[used], weights[used], freedom=1)
+        mix, offsets = (torch.tensor(each).float() for each in fitted)
         for name, weight in model.output_layer.named_parameters():
-            values = mix @ self._layer[name] + (offsets if name == "bias" else 0)
-            weight[fitted.classes_.tolist()] = values.to(weight.device)
+            weight.copy_(mix @ self._layer[name] + (offsets if name == "bias" else 0))

@@ -92,6 +92,12 @@ class SentencePhase(Phase):
             warmup = training.warmup
         return training.lr * linear_schedule(step, steps, warmup)
 
+    def state_to_carry_on(self) -> dict[str, Tensor]:
+        """No negatives were mined for the steps past the end."""
+        if self.windows:
+            self.windows.start_afresh()
+        return {}
+
     def before(self, step: int) -> Metrics:
         if self.windows is None or step < self.settings.inbatch_steps:
             return {}

@@ -28,7 +28,9 @@ class SentenceSettings(PretrainingSettings):
     sentences_read = 8
 
     inbatch_steps: int = setting(AUTO, "the number of warm-up updates with in-batch negatives")
-    refresh_every: int = setting(AUTO, "the steps in one window of hard negatives", low=1)
+    refresh_every: int = setting(
+        AUTO, "the steps in one window of hard negatives", low=1, kept=True
+    )
     top_k: int = setting(100, "the neighbours that negatives are drawn from", low=1, high=2047)
     negatives: int = setting(7, "hard negatives for each query", low=1, high=2047)
     sentiment_share: tuple[float, float] = setting(

@@ -22,7 +22,13 @@ class Teacher:
         source, compute = Pretrained.open(name), settings.compute
         self.name, self.key = source.identity(RULES[settings.data_rules])
         self._model = Model.on(source, compute.device, compute.precision)
-        self.labels = self._model.classifier()[1].labels
+        task = self._model.classifier()[1]
+        self.labels = task.labels
+        if task.problem != "single-label":
+            raise UserError(
+                f"The teacher {name} is a {task.problem} model. Pass a --teacher that gives each text "
+                "one class."
+            )
         if self._model.needs_aspects:
             raise UserError(
                 f"The teacher {name} needs an aspect for each text, and unlabelled text has none. "

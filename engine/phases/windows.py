@@ -63,7 +63,12 @@ class Windows:
         self._negatives = np.zeros(
             (min(s.refresh_every, s.training.steps) * s.training.batch_size, s.negatives), np.int32
         )
+        self._afresh = False
         self._take_snapshot()
+
+    def start_afresh(self) -> None:
+        """The next step mines its window's negatives, with the weights as they are then."""
+        self._afresh = True
 
     def state(self) -> dict[str, Tensor]:
         snapshot = {
@@ -108,9 +113,10 @@ class Windows:
         """Swaps the negatives in where a window begins, and queues a slice of the next refresh."""
         window, place = divmod(step - self._settings.inbatch_steps, self._settings.refresh_every)
         metrics: Metrics = {}
-        if place == 0:
-            if window == 0:
+        if place == 0 or self._afresh:
+            if window == 0 or self._afresh:
                 self._take_snapshot()
+            self._afresh = False
             if self._mining != window:  # The first window, or a resume.
                 self.start(window)
             mined = self._refresher.finish()

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .results import METRICS
+
 _TITLES = {
     "loss": "Loss",
     "generator_loss": "Generator loss",
@@ -13,7 +15,7 @@ _TITLES = {
     "precision": "Detection precision",
     "recall": "Detection recall",
     "agreement": "Agreement with the targets",
-    "valid_accuracy": "Validation accuracy",
+    **{f"valid_{metric}": f"Validation {name}" for metric, name in METRICS.items()},
     "tokens_per_s": "Tokens a second",
     "lr": "Learning rate",
 }

@@ -10,7 +10,7 @@ import jinja2
 from ..atomic import write_text
 from ..config.settings import Settings
 from .charts import charts
-from .results import comparison_rows, split_names, verdicts
+from .results import comparison_rows, figure, headline, split_names, verdicts
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -21,7 +21,11 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.globals.update(
-    comparison_rows=comparison_rows, split_names=split_names, verdicts=verdicts
+    comparison_rows=comparison_rows,
+    figure=figure,
+    headline=headline,
+    split_names=split_names,
+    verdicts=verdicts,
 )
 _OVERVIEW_TITLE = "<title>SentiWSP run of several phases</title>"
 

@@ -5,13 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from ..tasks import TASKS
+
 Summary = dict[str, Any]
 _BASELINES = {
     "with_pretraining": "with pre-training",
     "without_pretraining": "without pre-training",
-    "tfidf": "TF-IDF and logistic regression",
+    "tfidf": "TF-IDF and {} regression",
     "commonest_class": "the commonest class",
+    "median": "the median",
 }
+METRICS = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro-F1",
+    "micro_f1": "micro-F1",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "spearman": "rank correlation",
+}
+_SHARES = ("accuracy", "macro_f1", "micro_f1")  # These are shown in percent.
 
 
 def split_names(summary: Summary) -> dict[str, str]:
@@ -20,21 +32,36 @@ def split_names(summary: Summary) -> dict[str, str]:
     return {split: name for split, name in names.items() if summary.get(split)}
 
 
-def _accuracy(scores: dict[str, Any]) -> str:
-    low, high = scores["accuracy_interval"]
-    return f"{scores['accuracy']:.1%} ({100 * low:.1f} to {100 * high:.1f})"
+def headline(summary: Summary) -> dict[str, str]:
+    """The two metrics to show, each with what to call it."""
+    task = TASKS[summary.get("problem", "single-label")]
+    return {metric: METRICS[metric] for metric in task.headline[:2]}
+
+
+def _number(metric: str, value: float, sign: str = "") -> str:
+    if metric in _SHARES:
+        return f"{100 * value:{sign}.1f}"
+    return f"{value:{sign},.0f}" if abs(value) >= 100 else f"{value:{sign}#.3g}"
+
+
+def figure(metric: str, scores: dict[str, Any], interval: bool = True) -> str:
+    shown = _number(metric, scores[metric]) + "%" * (metric in _SHARES)
+    ends = [_number(metric, end) for end in scores.get(f"{metric}_interval", ())]
+    return f"{shown} ({' to '.join(ends)})" if ends and interval else shown
 
 
 def comparison_rows(summary: Summary) -> list[list[str]]:
     """A header, the model and its baselines. It is empty for a run that has no baselines."""
     if "baselines" not in summary:
         return []
-    splits = split_names(summary)
-    rows = [["", *(c for name in splits.values() for c in (f"{name} accuracy", "macro-F1"))]]
+    splits, metrics = split_names(summary), headline(summary)
+    first, second = metrics.values()
+    rows = [["", *(cell for name in splits.values() for cell in (f"{name} {first}", second))]]
+    linear = "ridge" if "mae" in metrics else "logistic"
     for key, each in ({"": summary} | summary["baselines"]).items():
         sample = f", on {each['sample']:,} texts" if "sample" in each else ""
-        cells = (c for s in splits for c in (_accuracy(each[s]), f"{each[s]['macro_f1']:.1%}"))
-        rows.append([_BASELINES.get(key, "this model") + sample, *cells])
+        cells = (figure(metric, each[split]) for split in splits for metric in metrics)
+        rows.append([_BASELINES.get(key, "this model").format(linear) + sample, *cells])
     return rows
 
 
@@ -42,12 +69,15 @@ def verdicts(summary: Summary) -> Iterator[str]:
     """Whether pre-training helped, if the run knows."""
     if "pretraining" not in summary:
         return
+    metric = summary["pretraining"].get("metric", "accuracy")
     for split, name in split_names(summary).items():
         gain, (low, high) = (summary["pretraining"][split][key] for key in ("gain", "interval"))
         effect = "helped" if low > 0 else "hurt" if high < 0 else "made no clear difference"
+        shown = [_number(metric, each, "+") for each in (gain, low, high)]
+        unit = "points of" if metric in _SHARES else "better in"
         yield (
-            f"pre-training {effect}: {100 * gain:+.1f} points of {name} accuracy "
-            f"({100 * low:+.1f} to {100 * high:+.1f})"
+            f"pre-training {effect}: {shown[0]} {unit} {name} {METRICS[metric]} "
+            f"({shown[1]} to {shown[2]})"
         )
     if not summary["pretraining"]["delivered"]:
         yield "the model that is delivered is therefore the one without pre-training"
@@ -68,5 +98,5 @@ def conclusion(summary: Summary) -> Iterator[str]:
         yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     yield from verdicts(summary)
     for split in split_names(summary):
-        scores = summary[split]
-        yield f"{split} accuracy: {scores['accuracy']:.4f}, macro-F1: {scores['macro_f1']:.4f}"
+        figures = (f"{name}: {summary[split][m]:.4f}" for m, name in headline(summary).items())
+        yield f"{split} {', '.join(figures)}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import platform
 import re
@@ -19,6 +18,7 @@ from ..data.ragged import Arrays, Ragged
 from ..errors import UserError
 from ..models.backbone import Backbone
 from ..models.family import Family
+from .process import keep_freed_memory
 from .ranks import Ranks
 
 
@@ -39,14 +39,6 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so every step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 @dataclass(frozen=True)
@@ -86,7 +78,7 @@ class Backend:
             torch.cuda.synchronize()
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
         else:
-            _keep_freed_memory()
+            keep_freed_memory()
         # The PyTorch implementation of attention reads the lengths on the host, which a graph can't hold.
         graphs = (
             chosen.on_gpu and not compute.no_cuda_graphs and form_for(chosen.device) == "triton"

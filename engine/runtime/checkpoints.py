@@ -56,6 +56,10 @@ def _facts(path: Path) -> dict[str, Any]:
     return facts
 
 
+def step_of(path: Path) -> int:
+    return int(_facts(path)["step"])
+
+
 def newest(folder: Path, say: Callable[[str], None]) -> Path | None:
     """The newest checkpoint that is whole."""
     found = _oldest_first(folder)

@@ -21,7 +21,7 @@ from .nvtx import nvtx_range
 from .optimizer import ApexAdamW, FlatAdamW
 from .phase import Phase, Step
 from .profiling import Profile
-from .tracking import Metrics, Tracker
+from .tracking import Metrics, Tracker, progress
 
 _SAVE_EVERY = 60  # Seconds at least; longer where saving would take over a fiftieth of the time.
 
@@ -128,12 +128,18 @@ class Loop:
             tensors = state | self.phase.state()
             self._ranks.on_writer(lambda: checkpoints.save(self._folder, done, tensors, facts))
 
-    def _resume(self) -> int:
+    def _resume(self, finished_at: int | None) -> int:
         path = self._ranks.on_writer(lambda: checkpoints.newest(self._folder, self.phase.say))
         if path is None:
+            if finished_at:
+                self.phase.say("warning: its checkpoints are gone, so it trains from the start")
             return 0
+        if (step := checkpoints.step_of(path)) > self.phase.steps:
+            raise UserError(f"The run has got to step {step:,} already. Raise --epochs or --steps.")
+        from_the_end = step == finished_at
         with self.optimizer.state() as state:
-            facts = checkpoints.load(path, state | self.phase.state())
+            own = self.phase.state_to_carry_on() if from_the_end else self.phase.state()
+            facts = checkpoints.load(path, state | own)
         self.phase.copies.refresh()
         self._window, self._totals = facts["window"], facts["totals"]
         self.phase.say(f"resuming from step {facts['step']} ({path})")
@@ -146,17 +152,23 @@ class Loop:
             phase.say(f"{name}, {phase.steps:,} steps")
             self.optimizer.forget()
             norms = torch.zeros((), device=phase.backend.device)
-            for step in range(phase.steps):
-                norms += self.update(phase.batch(step), step)[1]
-                if self._ranks.any(bool(received))[0]:
-                    raise _stopped(received)
+            with progress(name, phase.steps) if self._ranks.writes else nullcontext() as bar:
+                for step in range(phase.steps):
+                    norms += self.update(phase.batch(step), step)[1]
+                    if bar is not None:
+                        bar.update()
+                    if self._ranks.any(bool(received))[0]:
+                        raise _stopped(received)
             if not norms.isfinite():
                 raise UserError(f"The gradient is not finite in {name}. Lower --lr.")
 
-    def run(self) -> dict[str, Any]:
-        """Trains to the last step, from the newest checkpoint. Returns figures for the summary."""
+    def run(self, finished_at: int | None = None) -> dict[str, Any]:
+        """Trains to the last step, from the newest checkpoint. Returns figures for the summary.
+
+        `finished_at` is the earlier length of a run that carries on. Its lr follows the new length.
+        """
         phase, settings, ranks = self.phase, self.phase.settings, self._ranks
-        steps = range(self._resume(), phase.steps)
+        steps = range(self._resume(finished_at), phase.steps)
         log_every = settings.logs.log_every or min(max(phase.steps // 50, 1), 100)
         profile = None
         if settings.logs.profile and ranks.writes:

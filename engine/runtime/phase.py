@@ -109,6 +109,10 @@ class Phase(ABC):
         """What a checkpoint holds beside the optimizer's state. A resume fills these in place."""
         return {}
 
+    def state_to_carry_on(self) -> dict[str, Tensor]:
+        """The part of `state` that a finished run takes along when it is made longer."""
+        return self.state()
+
     def trials(self) -> Iterator[str]:
         """Short runs after the last step, which are neither logged nor saved.
 
@@ -138,14 +142,14 @@ class Phase(ABC):
             self.backend, self.graphs = own
 
     def labelled_step(
-        self, step: int, texts: Ragged, targets: np.ndarray, encoder: Backbone, filler: int
+        self, step: int, texts: Ragged, encoder: Backbone, **each: np.ndarray
     ) -> Step:
-        """A classifier's step, with a target for each text. Filler sequences get `filler`."""
+        """A classifier's step. The arrays have a row for each text, and get zeros for filler."""
         texts.columns["keys"] = dropout_keys(self.settings.run.seed, step, texts.tokens)
         passes = []
         for part in self.backend.micro_batches(texts.lengths):
             batch = self.backend.pack(texts.take(part), encoder)
-            batch["labels"] = padded(targets[part], len(batch["first"]), filler)
+            batch |= {name: padded(rows[part], len(batch["first"])) for name, rows in each.items()}
             passes.append(batch | {"count": np.array([len(texts)], np.float32)})
         return Step(passes, texts.tokens)
 

@@ -32,13 +32,14 @@ class Ranks:
     rank: int = 0
     size: int = 1
     host_group: Any = None  # gloo, for agreements that must not wait for a GPU
+    began_group: bool = False  # Otherwise the default group is the caller's, and outlives the run.
 
     @classmethod
     def join(cls, device: torch.device) -> Ranks:
         size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
         if size == 1:
             return cls()
-        if not dist.is_initialized():
+        if begins := not dist.is_initialized():
             # The launcher's store outlives a restart, and holds the dead workers' addresses.
             store, _, _ = next(dist.rendezvous("env://"))
             store = dist.PrefixStore(f"attempt{restarts()}", store)
@@ -50,11 +51,11 @@ class Ranks:
                 world_size=size,
                 device_id=device if on_gpu else None,
             )
-        return cls(rank, size, dist.new_group(backend="gloo"))
+        return cls(rank, size, dist.new_group(backend="gloo"), begins)
 
     def leave(self) -> None:
         if self.size > 1:
-            dist.destroy_process_group()
+            dist.destroy_process_group(None if self.began_group else self.host_group)
 
     @property
     def writes(self) -> bool:

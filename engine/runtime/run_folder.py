@@ -28,6 +28,7 @@ EVENTS_SUFFIX = ".sentiwsp"  # It tells our TensorBoard files from those of othe
 CONTROL = "without-pretraining"  # A run of its own, inside a fine-tuning run's folder.
 _NEEDED = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 _MODEL = (*_NEEDED, "detection_head.safetensors", "README.md")
+_LENGTH = ("epochs", "steps")
 _FOLDERS = ("checkpoints", "model/1_Pooling", "model", "generator", "tensorboard")
 
 
@@ -201,10 +202,11 @@ class RunFolder:
     def _will_write(self, names: Iterable[str]) -> None:
         self.remember(wrote=list(dict.fromkeys([*self._wrote(), *names])))
 
-    def begin(self, settings: Settings, inputs: dict[str, tuple[str, str]]) -> None:
+    def begin(self, settings: Settings, inputs: dict[str, tuple[str, str]], longer: bool) -> None:
         """Records what decides the run's result, or checks it against the record.
 
         `inputs` gives a name and a digest of the content for each of "data", "model" and so on.
+        `longer` is whether the run has finished once, and now has more steps than it had then.
         """
         values, specs = settings.in_force(), specs_of(type(settings))
         deciding = {
@@ -221,13 +223,15 @@ class RunFolder:
             ]
             for name in ["phase"] if before["phase"] != settings.phase else before | deciding:
                 was = before[name] if name in before else specs[name].value_if_not_stored
-                if was != deciding.get(name):
+                if was != deciding.get(name) and not (longer and name in _LENGTH):
                     changes.append(f"{flag(name)} was {was} and is now {deciding.get(name)}")
             if changes:
                 raise UserError(
                     f"{self.path} holds another run: {'; '.join(changes)}. Undo that to resume, "
                     "choose another --output, or pass --overwrite to start again."
                 )
+            if longer:
+                self.remember(settings=deciding)
             if settings.logs.profile:
                 self._will_write(_logs(settings))
         else:
@@ -243,7 +247,7 @@ class RunFolder:
     def summary(self) -> dict[str, Any] | None:
         """The run's summary, if it got to its end."""
         summary = _json_object(self.path / "summary.json")
-        if not summary or "phase" not in summary:
+        if not summary or "phase" not in summary or not isinstance(summary.get("steps"), int):
             return None
         check_format(self.path / "summary.json", summary.get("format"), FORMAT)
         return summary
@@ -268,7 +272,8 @@ class RunFolder:
             ]
             self._check_ours(names)
             self._will_write(names)
-            mending = self.summary() is not None  # The user may have edited the card or the labels.
+            # Mending keeps a card or labels that the user has edited. A longer run has new ones.
+            mending = (self.summary() or {}).get("steps") == summary["steps"]
             # A model's config goes after its other files, so a folder that has one is whole.
             for name in sorted(
                 names, key=lambda n: (n == "summary.json", n.endswith("config.json"), -len(n))

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from ..atomic import write_text
 from ..config.settings import Settings
@@ -28,6 +28,13 @@ def say(text: str) -> None:
         sys.stdout.flush()
     except OSError:  # The terminal or the pipe has closed. The run must still get to its next save.
         discard_output()
+
+
+def progress(name: str, steps: int, start: int = 0) -> Any:
+    """It is drawn on a terminal and in a notebook only; log lines carry the time left for a file."""
+    hidden = False if "ipykernel" in sys.modules else None
+    options: dict[str, Any] = {"unit": "step", "leave": False, "dynamic_ncols": True}
+    return tqdm(desc=name, total=steps, initial=start, disable=hidden, **options)
 
 
 def check_trackers(settings: Settings) -> None:
@@ -63,16 +70,7 @@ class Tracker:
             self._add_tensorboard(folder, start)
         if "wandb" in (settings.logs.report_to or ()):
             self._add_wandb(folder, start, settings.in_force())
-        # Drawn on a terminal only; log lines carry the time left for a file.
-        self._bar = tqdm(
-            desc=settings.phase,
-            total=steps,
-            initial=start,
-            unit="step",
-            leave=False,
-            disable=None,
-            dynamic_ncols=True,
-        )
+        self._bar = progress(settings.phase, steps, start)
         self._start, self._began = start, time.perf_counter()
 
     def _add_tensorboard(self, folder: Path, start: int) -> None:

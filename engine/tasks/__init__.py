@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from ..errors import UserError
 from ..models.config import Config
+from .multi_label import MultiLabel
+from .regression import Regression
 from .single_label import SingleLabel
 from .task import Task
 
-__all__ = ["SingleLabel", "Task", "UnsupportedTask", "label_names", "task_of"]
+__all__ = ["TASKS", "SingleLabel", "Task", "label_names", "task_of"]
+TASKS: dict[str, type[Task]] = {k.problem: k for k in (SingleLabel, MultiLabel, Regression)}
 _MOST_UNNAMED = 100_000
-
-
-class UnsupportedTask(UserError):
-    """The model is sound, and can still embed texts."""
 
 
 def label_names(config: Config) -> list[str]:
@@ -26,16 +25,20 @@ def label_names(config: Config) -> list[str]:
         ) from None
 
 
+def _thresholds(config: Config, labels: list[str]) -> list[float] | None:
+    found = config.get("sentiwsp", {}).get("thresholds")
+    fit = isinstance(found, list) and len(found) == len(labels)
+    if found is not None and not (fit and all(type(t) is float and 0 < t < 1 for t in found)):
+        raise UserError(
+            f"The thresholds in the config.json of {config.name} must be one number between 0 and 1 "
+            "for each label."
+        )
+    return list(found) if found else None
+
+
 def task_of(config: Config) -> Task:
-    """The task of a trained classifier, as `pipeline` would take it."""
+    """The task of a trained model. `transformers` trains a single output as a regression."""
     labels, problem = label_names(config), config.get("problem_type")
-    by_sigmoid = config.get("function_to_apply") == "sigmoid" and len(labels) > 1
-    if problem == "multi_label_classification" or by_sigmoid:
-        raise UnsupportedTask(
-            "is a multi-label classifier, and multi-label models are not supported yet"
-        )
-    if problem == "regression" or len(labels) == 1:
-        raise UnsupportedTask(
-            "gives a number and not a class, and regression models are not supported yet"
-        )
-    return SingleLabel(labels)
+    if problem == "multi_label_classification" or config.get("function_to_apply") == "sigmoid":
+        return MultiLabel(labels, _thresholds(config, labels))
+    return (Regression if problem == "regression" or len(labels) == 1 else SingleLabel)(labels)

@@ -3,89 +3,102 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain, count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch.nn.functional as F
-from torch import Tensor
 
-from .task import Task
+from .task import CLOSE_CALL, NEVER, Linear, Task, distinct, log_odds, per_class
 
-# bf16 usually moves a logit by a few hundredths. A closer call than this is made again in fp32.
-CLOSE_CALL = 0.1
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_IMBALANCED = 4  # The commonest class has at least this many times the rows of the rarest.
+
+
+def is_imbalanced(counts: Any) -> bool:
+    present = [count for count in counts if count]
+    return bool(max(present) >= _IMBALANCED * min(present))
 
 
 class SingleLabel(Task):
+    problem = "single-label"
     headline = ("accuracy", "macro_f1")
+    keys = ("label", "scores")
 
     def __init__(self, labels: list[str]) -> None:
-        self.labels = labels
+        super().__init__(labels)
         # Another program's config may give two outputs one name. They are then one class.
         self._number = {label: n for n, label in enumerate(dict.fromkeys(labels))}
-
-    def config(self) -> dict[str, Any]:
-        return {
-            "id2label": dict(enumerate(self.labels)),
-            "label2id": {label: index for index, label in enumerate(self.labels)},
-            "problem_type": "single_label_classification",
-        }
 
     def targets(self, labels: Sequence[str]) -> np.ndarray:
         return np.array([self._number[label] for label in labels], np.int64)
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(logits, targets, reduction="sum")
+    def class_weights(self, targets: np.ndarray, how: str) -> np.ndarray:
+        counts = np.bincount(targets)
+        balanced = how == "balanced" or (how == "auto" and is_imbalanced(counts))
+        weights = 1 / counts[targets] if balanced else np.ones(len(targets))
+        return np.asarray(weights / weights.mean(), np.float32)
 
-    def close_calls(self, logits: Tensor) -> Tensor:
-        best, second = logits.topk(2).values.unbind(1)
-        return best - second < CLOSE_CALL
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        import torch.nn.functional as F
 
-    def scores(self, logits: Tensor) -> np.ndarray:
-        return logits.softmax(1).numpy()
+        return F.cross_entropy(logits, targets, reduction="none")
+
+    def fit_linear(
+        self, features: Any, targets: np.ndarray, weights: np.ndarray, freedom: float
+    ) -> Linear:
+        from sklearn.linear_model import LogisticRegression
+
+        mix, bias = np.zeros((self.outputs, features.shape[1])), np.full(self.outputs, NEVER)
+        seen = np.unique(targets)
+        bias[seen] = 0
+        if len(seen) > 1:
+            fitted = LogisticRegression(C=freedom, max_iter=1000).fit(features, targets, weights)
+            # For two classes it has one row, which is their difference.
+            shares = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(1)
+            mix[seen], bias[seen] = shares[:, None] * fitted.coef_, shares * fitted.intercept_
+        return mix, bias
+
+    def best_constant(self, targets: np.ndarray) -> np.ndarray:
+        return np.asarray(np.bincount(targets).argmax())
+
+    def close_calls(self, logits: np.ndarray) -> np.ndarray:
+        second, best = np.partition(logits, -2)[:, -2:].T
+        return np.asarray(best - second < CLOSE_CALL)
+
+    def scores(self, logits: np.ndarray) -> np.ndarray:
+        powers = np.exp(logits - logits.max(1, keepdims=True))
+        return np.asarray(powers / powers.sum(1, keepdims=True))
+
+    def decide(self, scores: np.ndarray) -> np.ndarray:
+        return np.asarray(self.targets(self.labels)[scores.argmax(1)])
 
     def predictions(self, scores: np.ndarray) -> list[dict[str, Any]]:
-        keys = _distinct(self.labels)
+        keys = distinct(self.labels)
         return [
             {"label": self.labels[best], "scores": dict(zip(keys, row, strict=True))}
             for best, row in zip(scores.argmax(1).tolist(), scores.tolist(), strict=True)
         ]
 
-    def metrics(self, targets: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
-        predicted = self.targets(self.labels)[scores.argmax(1)]
-        return score(targets, predicted, list(self._number))
+    def support(self, scores: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+        best = prediction.argmax()
+        return log_odds(scores[:, best], np.delete(scores, best, 1).sum(1))
 
+    def shown(self, target: Any) -> str:
+        return list(self._number)[int(target)]
 
-def _distinct(labels: list[str]) -> list[str]:
-    """Where two outputs have one name, the second one's score goes under `name (2)`."""
-    keys: dict[str, None] = {}
-    for label in labels:
-        options = chain([label], (f"{label} ({n})" for n in count(2)))
-        keys[next(k for k in options if k not in keys and (k == label or k not in labels))] = None
-    return list(keys)
+    def errors(self, targets: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        return np.asarray(scores.max(1) * (self.decide(scores) != targets))
 
-
-def score(truth: np.ndarray, predicted: np.ndarray, labels: list[str]) -> dict[str, Any]:
-    """Rows of the matrix are true labels. Macro-F1 is over the labels that occur or are predicted."""
-    size = len(labels)
-    confusion = np.bincount(truth * size + predicted, minlength=size**2).reshape(size, size)
-    right, support, guessed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-    f1 = 2 * right / np.maximum(support + guessed, 1)
-    columns = {
-        "precision": right / np.maximum(guessed, 1),
-        "recall": right / np.maximum(support, 1),
-        "f1": f1,
-        "support": support,
-    }
-    return {
-        "accuracy": float(right.sum() / len(truth)),
-        "macro_f1": float(f1[support + guessed > 0].mean()),
-        "examples": len(truth),
-        "one_class": bool((guessed > 0).sum() == 1 and (support > 0).sum() > 1),
-        "labels": labels,
-        "per_class": {
-            label: {n: values[i].item() for n, values in columns.items()}
-            for i, label in enumerate(labels)
-        },
-        "confusion_matrix": confusion.tolist(),
-    }
+    def measure(self, targets: np.ndarray, decided: np.ndarray) -> dict[str, Any]:
+        """Rows of the matrix are true labels."""
+        size = len(self._number)
+        confusion = np.bincount(targets * size + decided, minlength=size**2).reshape(size, size)
+        right, support, guessed = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+        return {
+            "accuracy": float(right.sum() / len(targets)),
+            **per_class(right, support, guessed, list(self._number)),
+            "examples": len(targets),
+            "one_class": bool((guessed > 0).sum() == 1 and (support > 0).sum() > 1),
+            "confusion_matrix": confusion.tolist(),
+        }

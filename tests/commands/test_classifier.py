@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import engine
 from engine import evaluate, predict
 from engine.errors import UserError
-from engine.tasks.single_label import score
+from engine.tasks import SingleLabel
 
 from ..support import metrics, python, run, summary
 
@@ -179,7 +179,7 @@ def test_one_class_is_reported_and_a_batch_may_exceed_the_data(flags, data, tmp_
 def test_scores_match_scikit_learn(pairs):
     sklearn = pytest.importorskip("sklearn.metrics")
     truth, predicted = np.array(pairs).T
-    ours = score(truth, predicted, list("abcd"))
+    ours = SingleLabel(list("abcd")).measure(truth, predicted)
     assert ours["accuracy"] == pytest.approx(sklearn.accuracy_score(truth, predicted))
     assert ours["macro_f1"] == pytest.approx(sklearn.f1_score(truth, predicted, average="macro"))
     assert (

@@ -19,7 +19,7 @@ from engine.data.labelled.held_out import fold_numbers
 from engine.errors import UserError
 from engine.phases import PHASES
 from engine.phases.best_epoch import BestEpoch, chance_margin
-from engine.tasks.baselines import accuracy_interval, gain_interval
+from engine.tasks.intervals import accuracy_interval, gain_interval
 
 from ..models.test_checkpoints import assert_predicts_as_pipeline
 from ..support import CASES, ROOT, assert_close, gradients, loop_of, run, summary, weights

@@ -146,33 +146,6 @@ def test_classes(values, labels, table):
     )
 
 
-@pytest.mark.parametrize(
-    ("values", "message"),
-    [
-        ([n / 299 for n in range(299)], "299 distinct numbers.*regression"),
-        ([7 * n for n in range(50)] * 6, "regression"),
-        (["joy", "anger", "joy|anger"] * 9, "multi-label"),
-        (["a, b", "b, c", "c, a"] * 9, "multi-label"),
-        (["['a']", "['a', 'b']"] * 9, "multi-label"),
-        (["1", "2", "3"] * 9 + ["about 3"], "one row has 'about 3'"),
-    ],
-)
-def test_what_is_no_class_is_refused_by_name(values, message, table):
-    path = table(text=[f"Text number {n}" for n in range(300)], label=values)
-    with pytest.raises(UserError, match=f"{message}.*--problem single-label"):
-        splits_in(path)
-    (valid := path.with_name("valid.tsv")).write_text(f"text\tlabel\nNew one\t{values[0]}\n")
-    assert len(splits_in(path, problem="single-label", valid=str(valid)).labels) == len(set(values))
-
-
-def test_lists_of_labels_and_other_problems_are_refused_by_name(tmp_path):
-    (path := tmp_path / "a.jsonl").write_text('{"text": "Good tea", "labels": ["a", "b"]}\n')
-    with pytest.raises(UserError, match="multi-label"):
-        splits_in(path)
-    with pytest.raises(UserError, match="regression, which is not supported"):
-        splits_in(path, problem="regression")
-
-
 @pytest.mark.parametrize("form", ["parquet", "saved", "saved splits"])
 def test_class_names_are_kept(form, tmp_path):
     import datasets

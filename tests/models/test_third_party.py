@@ -67,20 +67,19 @@ def classifier(folder, kind=hf.AutoModelForSequenceClassification, **config):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"num_labels": 3, "problem_type": "multi_label_classification"}, "multi-label"),
-        ({"num_labels": 1}, "regression"),
-        ({"num_labels": 2, "problem_type": "regression"}, "regression"),
-        ({"kind": hf.AutoModelForTokenClassification}, "not a classifier of whole texts"),
-    ],
-)
-def test_other_problems_are_refused_by_name(config, message, folder):
-    model = engine.load(classifier(folder, **config))
-    with pytest.raises(UserError, match=message):
+def test_a_model_for_tokens_only_embeds(folder):
+    model = engine.load(classifier(folder, hf.AutoModelForTokenClassification))
+    with pytest.raises(UserError, match="not a classifier of whole texts"):
         model.predict(TEXTS)
     assert model.embed(TEXTS).shape == (3, 32)
+
+
+def test_a_regression_with_several_outputs_gives_a_list(folder):
+    classifier(folder, num_labels=2, problem_type="regression")
+    (piped,) = hf.pipeline("text-classification", str(folder), device="cpu")(TEXTS[:1], top_k=None)
+    expected = [each["score"] for each in sorted(piped, key=lambda each: each["label"])]
+    (ours,) = engine.load(folder, precision="fp32").predict(TEXTS[:1])
+    assert ours["value"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_repeated_label_names_lose_no_score(folder):

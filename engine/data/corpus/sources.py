@@ -17,6 +17,7 @@ from ..files.opening import Reading, suffix
 from ..files.tables import Table, read_table
 from ..labelled.columns import described, named_column, text_column
 from ..labelled.held_out import HeldOut
+from ..labelled.problems import UnclearLabels
 from ..labelled.splits import Splits
 from ..rules import Rules
 
@@ -179,8 +180,10 @@ class _Documents:
 
 
 def _splits(rules: Rules, labelled: LabelledData, reading: Reading) -> Splits:
-    # Pre-training needs the line between the splits, and not the meaning of the labels.
-    return rules.load_splits(labelled, reading, "single-label")
+    try:
+        return rules.load_splits(labelled, reading)
+    except UnclearLabels:  # Pre-training needs the line between the splits, and not their meaning.
+        return rules.load_splits(replace(labelled, problem="single-label"), reading)
 
 
 def _tested_on(request: CorpusRequest) -> Splits | None:

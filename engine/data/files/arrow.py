@@ -41,8 +41,10 @@ def class_names(path: Path) -> dict[str, list[str]]:
     """The names that `datasets` stored for each column of class numbers."""
     with _batches(path) as (schema, _):
         stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    return {
-        column: feature["names"]
-        for column, feature in (stored.get("info", {}).get("features") or {}).items()
-        if isinstance(feature, dict) and feature.get("names")
-    }
+    return names_in(stored.get("info", {}).get("features") or {})
+
+
+def names_in(features: dict[str, Any]) -> dict[str, list[str]]:
+    """`features` are those of a data set, as JSON. A column may hold lists of class numbers."""
+    described = {c: f.get("feature", f) for c, f in features.items() if isinstance(f, dict)}
+    return {c: f["names"] for c, f in described.items() if isinstance(f, dict) and f.get("names")}

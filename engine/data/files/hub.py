@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UserError, first_line
+from .arrow import names_in
 from .opening import SUFFIXES, suffix
 from .tables import Row, Table, from_records
 
@@ -63,8 +64,7 @@ def dataset_table(
         with _explained(name):
             yield from data
 
-    features = (data.features or {}).items()
-    return from_records(name, rows(), {c: f.names for c, f in features if hasattr(f, "names")})
+    return from_records(name, rows(), names_in(data.features.to_dict() if data.features else {}))
 
 
 def task_table(name: str, split: str) -> Table:

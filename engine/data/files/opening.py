@@ -60,6 +60,7 @@ class Reading(FileOptions):
     """How to read files, and where to say what was chosen or passed over."""
 
     remembered: Mapping[str, str] = field(default_factory=dict)  # Training's column for each role.
+    problem: str = "auto"  # What the labels are, if that is known.
     word_list: bool = False  # A lexicon has comment lines, and other names in its header.
     note: Callable[[str], None] = field(default=print, repr=False)
 

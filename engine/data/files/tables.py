@@ -82,13 +82,17 @@ def _sampled(
     return sample, rest
 
 
+def _named(cell: Any, names: dict[int, str]) -> Any:
+    return [names.get(number) for number in cell] if isinstance(cell, list) else names.get(cell)
+
+
 def from_records(
     name: object, records: Iterable[Row], classes: dict[str, list[str]] | None = None
 ) -> Table:
     """A class number becomes its name in `classes`. `datasets` stores -1 where there is no label."""
     if classes:
         names = {column: dict(enumerate(each)) for column, each in classes.items()}
-        records = (row | {c: names[c].get(row.get(c, -1)) for c in names} for row in records)
+        records = (row | {c: _named(row.get(c), names[c]) for c in names} for row in records)
     sample, rest = _sampled(records, dict.values)
     columns = list(dict.fromkeys(chain(*sample)))
     return Table(str(name), columns, chain(sample, rest), sample, classes=classes or {})

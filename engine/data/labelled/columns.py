@@ -6,6 +6,8 @@ one that fits. Where two fit, the user is asked.
 
 from __future__ import annotations
 
+import csv
+import io
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +17,7 @@ from ..files.cells import Profile, as_text
 from ..files.headers import USUAL, plain
 from ..files.opening import Reading
 from ..files.tables import Table
+from .tags import are_lists, holds_flags, several_in
 
 _VAGUE_LABELS = ("class", "target")  # These also name a travel class, or the target of an opinion.
 _LABEL_PARTS = re.compile(r"label|sentiment|polarity|rating|star|score|emotion|overall")
@@ -22,6 +25,7 @@ _ROW_NUMBER = re.compile(
     r"(?i:id|idx|index|no\.?|nr|#|row|unnamed.*|__index.*|.*[ _-]id)|.*[a-z]I[dD]"
 )
 _FEW_CLASSES = 12
+_FEWEST_FLAGS = 3  # Two columns of yes and no are as likely to be a label and something else.
 
 
 def _listed(columns: Sequence[str]) -> str:
@@ -208,13 +212,14 @@ def _could_be_labels(name: str, profile: Profile) -> bool:
     return profile.size <= _FEW_CLASSES and profile.words <= 2 and not _counts_rows(profile)
 
 
-def label_column(table: Table, profiles: Mapping[str, Profile], reading: Reading) -> str:
-    """The column of classes. `profiles` has the candidates, each over all of the rows."""
-    if asked := _asked_for(table, "label", reading):
-        return asked
-    remembered = _remembered(profiles, "label", reading)
-    if remembered and (table.has_header or _could_be_labels(remembered, profiles[remembered])):
-        return remembered
+def _holds_tags(profile: Profile) -> bool:
+    cells = [cell for cell in profile.counts if len(cell) < 200]  # A longer one has been cut.
+    short = profile.words <= _FEW_CLASSES and not profile.is_dates
+    return short and (are_lists(cells) or bool(several_in(cells)))
+
+
+def _fitting_labels(profiles: Mapping[str, Profile]) -> list[str]:
+    """The likeliest columns of labels."""
     fitting = [name for name, profile in profiles.items() if _could_be_labels(name, profile)]
     vague = _named(profiles, _VAGUE_LABELS)
     clear = [name for name in _named(profiles, USUAL["label"]) if name not in vague]
@@ -235,13 +240,52 @@ def label_column(table: Table, profiles: Mapping[str, Profile], reading: Reading
         options = [name for name in fitting if name in like or name in verdicts] or fitting or like
         if not options and len(profiles) == 1 and all(p.is_codes for p in profiles.values()):
             options = [name for name in profiles if not _ROW_NUMBER.fullmatch(name.strip())]
+    return options
+
+
+def joined_names(columns: Sequence[str]) -> str:
+    """Several columns as `--label-column` takes them: a line of CSV."""
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(columns)
+    return line.getvalue() if len(columns) > 1 else columns[0]
+
+
+def _split_names(table: Table, names: str) -> list[str]:
+    if _named(table.columns, [plain(names)]) or "\n" in names:
+        return [names]
+    return next(csv.reader([names], skipinitialspace=True))
+
+
+def label_columns(table: Table, profiles: Mapping[str, Profile], reading: Reading) -> list[str]:
+    """The column of labels, or a column of flags for each label.
+
+    `profiles` has the candidates, each over all of the rows.
+    """
+    if (asked := reading.label_column) is not None:
+        return [named_column(table, "label", name) for name in _split_names(table, asked)]
+    names = _split_names(table, reading.remembered.get("label") or "\0")
+    known = [_named(profiles, [plain(name)]) for name in names]
+    if all(len(matches) == 1 for matches in known):
+        first = known[0][0]
+        if table.has_header or len(known) > 1 or _could_be_labels(first, profiles[first]):
+            return [name for (name,) in known]
+    usable = {n: p for n, p in profiles.items() if not _ROW_NUMBER.fullmatch(n.strip())}
+    flags = [name for name, profile in usable.items() if holds_flags(profile)]
+    # These stand in where no column looks like classes, and come first if `--problem` asks for them.
+    tags = [name for name, profile in usable.items() if _holds_tags(profile)]
+    numbers = [n for n, p in usable.items() if p.is_numeric and not (p.is_dates or _counts_rows(p))]
+    if reading.problem == "multi-label" and not tags and len(flags) > 1:
+        return flags
+    wanted = {"multi-label": tags, "regression": numbers}.get(reading.problem, [])
+    options = _fitting_labels({name: profiles[name] for name in wanted or profiles})
+    options = options or wanted or tags or (flags if len(flags) >= _FEWEST_FLAGS else [])
+    if len(options) >= _FEWEST_FLAGS and set(options) <= set(flags):
+        return flags
     if len(options) > 1:
-        flags = sum(set(profiles[name].counts) == {"0", "1"} for name in options) > 2
-        hint = " Multi-label classification, with a column for each label, is not supported yet."
-        raise _ask(table, "label", options, hint if flags else "")
+        hint = " For a column for each label, name them all with commas between."
+        raise _ask(table, "label", options, hint if len(flags) > 1 else "")
     if not options:
         raise MissingColumn(table, "label")
-    return options[0]
+    return options
 
 
 def described(table: Table, chosen: Mapping[str, str | None]) -> str:

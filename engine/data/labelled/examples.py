@@ -14,8 +14,9 @@ from ..files.cells import Profile
 from ..files.folders import OTHER, names_split, split_files
 from ..files.opening import TEXT_SUFFIXES, Reading, lines, suffix
 from ..files.tables import Row, Table, from_records, read_table
-from .columns import aspect_column, described, label_column, text_column
-from .labels import known_spellings, missing_labels, unsupported
+from .columns import aspect_column, described, joined_names, label_columns, text_column
+from .labels import MAX_LABELS, missing_labels
+from .tags import are_lists, as_cell, from_flags, holds_flags, several_in
 
 Tables = Iterable[tuple[Table, Reading]]
 
@@ -35,10 +36,8 @@ class Labelled:
     left_out: Counter[str] = field(default_factory=Counter)  # Rows, by the reason.
     unlabelled: list[str] = field(default_factory=list)  # The texts of rows with no label.
 
-    def spelled_as(self, labels: Sequence[str]) -> list[Example]:
-        """The examples, with their labels as training spells them."""
-        spelled = known_spellings(self.name, (example.label for example in self.examples), labels)
-        return [example._replace(label=spelled[example.label]) for example in self.examples]
+    def counts(self) -> Counter[str]:
+        return Counter(example.label for example in self.examples)
 
 
 def _is_class_folders(files: Sequence[Path], root: Path) -> bool:
@@ -101,37 +100,68 @@ def _reason_to_drop(example: Example, missing: set[str]) -> str | None:
 
 
 def _short(cell: Any) -> Any:
-    """Enough of a cell to serve as a label. Keeping whole columns of prose would waste memory."""
-    if isinstance(cell, list):
-        return cell[:3]
-    return cell[:300] if isinstance(cell, str | bytes) else cell
+    """Enough of a cell to tell what it is. Keeping whole columns of prose would waste memory."""
+    return cell[:300] if isinstance(cell, str | bytes | list) else cell
 
 
-def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str, str]]:
+def _is_bulky(table: Table, column: str) -> bool:
+    """Whether the column holds prose or embeddings, which can't be labels."""
+    cells = [row.get(column) for row in table.sample[:20]]
+    items = (item for cell in cells if isinstance(cell, list) for item in cell[:MAX_LABELS])
+    if any(isinstance(item, float) and not item.is_integer() for item in items):
+        return True
+    return any(isinstance(c, bytes) or (isinstance(c, str) and ". " in c) for c in cells)
+
+
+def _label_cells(table: Table, columns: dict[str, list[Any]]) -> list[str]:
+    if len(columns) > 1:
+        for name, cells in columns.items():
+            if (profile := Profile(cells)).size and not holds_flags(profile):
+                raise UserError(
+                    f'With a column for each label, "{name}" of {table.name} must hold only 1 and 0, '
+                    "or yes and no."
+                )
+        return from_flags(columns)
+    ((name, cells),) = columns.items()
+    return [as_cell(c) if isinstance(c, list) else table.text({name: c}, name) for c in cells]
+
+
+def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str, str], list[str]]:
+    """The examples, the column for each role, and the labels in order, if the table lists them."""
     text = text_column(table, reading)
     aspect = aspect_column(table, text, reading)
     # A file may be sorted by its labels, so their column is chosen only when all rows are read.
     others: dict[str, list[Any]] = {
         name: [] for name in table.columns if name not in (text, aspect)
     }
-    inputs = []
+    inputs, bulky = [], {name for name in others if _is_bulky(table, name)}
     for row in table.rows:
         inputs.append((table.text(row, text), None if aspect is None else table.text(row, aspect)))
         for name, cells in others.items():
-            cells.append(_short(row.get(name)))
+            cells.append(_short(row.get(name)) if name in bulky else row.get(name))
     step = len(inputs) // 20_000 + 1
-    label = label_column(
-        table, {name: Profile(cells[::step]) for name, cells in others.items()}, reading
-    )
-    if label not in others:
-        role = "text" if label == text else "aspect"
-        raise UserError(f'{table.name}: "{label}" can\'t be both the {role} and the label.')
-    if any(isinstance(cell, list | dict) for cell in others[label]):
-        cause = f'Column "{label}" of {table.name} holds a list of labels for each text.'
-        raise unsupported("multi-label classification", cause, "Give each text one label.")
-    labels = (sys.intern(table.text({label: cell}, label)) for cell in others[label])
+    profiles = {name: Profile(cells[::step]) for name, cells in others.items()}
+    chosen = label_columns(table, profiles, reading)
+    for name in set(chosen) - others.keys():
+        role = "text" if name == text else "aspect"
+        raise UserError(f'{table.name}: "{name}" can\'t be both the {role} and the label.')
+    labels = map(sys.intern, _label_cells(table, {name: others[name] for name in chosen}))
     examples = [Example(*pair, name) for pair, name in zip(inputs, labels, strict=True)]
-    return examples, {"text": text, "label": label} | ({"aspect": aspect} if aspect else {})
+    columns = {"text": text, "label": joined_names(chosen)} | ({"aspect": aspect} if aspect else {})
+    names = sorted(map(str.strip, chosen), key=str.casefold)
+    order = names if len(chosen) > 1 else table.classes.get(chosen[0], [])
+    return examples, columns, order
+
+
+def _missing(table: Table, examples: list[Example], reading: Reading) -> set[str]:
+    """Among cells such as "a|b", an empty one says that no label applies. Lists have [] for that."""
+    cells = {example.label for example in examples if example.text}
+    missing = missing_labels(cells)
+    several = reading.problem == "multi-label" or (reading.problem == "auto" and several_in(cells))
+    if several and "" in missing and not are_lists(cells):
+        reading.note(f"{table.name}: an empty cell of labels is taken to mean that none applies")
+        return missing - {""}
+    return missing
 
 
 def read_examples(name: object, tables: Tables, say_columns: bool = True) -> Labelled:
@@ -141,13 +171,13 @@ def read_examples(name: object, tables: Tables, say_columns: bool = True) -> Lab
         if not table.sample or (table.plain and not any(row["text"] for row in table.sample)):
             continue
         reading = replace(reading, remembered={**reading.remembered, **result.columns})
-        examples, columns = _read_table(table, reading)
+        examples, columns, order = _read_table(table, reading)
         result.columns = result.columns or columns
-        result.order = result.order or table.classes.get(columns["label"], [])
+        result.order = result.order or order
         if (choice := described(table, columns)) != said and say_columns:
             reading.note(f"{table.name}: {choice}")
         said = choice
-        missing, dropped = missing_labels({example.label for example in examples}), Counter[str]()
+        missing, dropped = _missing(table, examples, reading), Counter[str]()
         for example in (each for each in examples if any(each)):
             if reason := _reason_to_drop(example, missing):
                 dropped[reason] += 1

@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,8 @@ from .examples import (
     read_examples,
 )
 from .held_out import HeldOut, bare, fold_numbers, validation_rows
-from .labels import check_single_label, label_names, unsupported
 from .paper_tasks import HUB_TASKS, hub_splits, task_files
+from .problems import choose_problem, evident_problem, output_names, spelled_out
 
 _SHORTEST_LIMIT, _LONGEST_LIMIT = 64, 2048  # tokens
 
@@ -47,6 +48,7 @@ class Splits:
     also_held: list[str] = field(default_factory=list)  # Held-out texts that are not scored.
     test_texts_in_train: int = 0  # As the files were given.
     folds: list[int] = field(default_factory=list)  # Each training row's, under cross-validation.
+    problem: str = "single-label"
 
     @property
     def has_aspects(self) -> bool:
@@ -73,7 +75,10 @@ class Splits:
         if self.folds:
             counts = counts.replace(", 0 valid", f" (validated in {len(self.fold_rows())} folds)")
         aspects = "; with aspects" if self.has_aspects else ""
-        return f"{self.name}, {counts}; labels: {', '.join(self.labels[:20])}{aspects}"
+        kind = {"single-label": "labels", "multi-label": "any of the labels"}.get(self.problem)
+        return (
+            f"{self.name}, {counts}; {kind or 'a number'}: {', '.join(self.labels[:20])}{aspects}"
+        )
 
     def usual_length(self, tokenizer: Tokenizer) -> int:
         """A limit in tokens that leaves 99 in 100 training texts whole."""
@@ -92,7 +97,8 @@ class Splits:
         yield "]]"
 
     def digest(self) -> str:
-        return sha256_of(piece.encode() for piece in self._as_json())[:16]
+        kind = "" if self.problem == "single-label" else self.problem
+        return sha256_of(piece.encode() for piece in chain([kind], self._as_json()))[:16]
 
 
 def data_name(data: LabelledData) -> str:
@@ -102,10 +108,11 @@ def data_name(data: LabelledData) -> str:
 
 
 def set_aside(
-    name: str, examples: list[Example], same: Callable[[str], str] = bare
+    name: str, examples: list[Example], same: Callable[[str], str] = bare, by_label: bool = True
 ) -> tuple[list[Example], list[Example]]:
     """The examples to train on, and those to validate on."""
-    held = validation_rows([e.text for e in examples], [e.label for e in examples], same)
+    strata = [e.label if by_label else "" for e in examples]
+    held = validation_rows([e.text for e in examples], strata, same)
     if not any(held):
         raise UserError(f"{name} has too few texts to set some aside for validation. Pass --valid.")
     rows = list(zip(examples, held, strict=True))
@@ -159,7 +166,8 @@ def _read_files(data: LabelledData, reading: Reading) -> tuple[dict[str, Labelle
         )
     train = need_examples(read_examples(root, labelled_tables(root, files["train"], reading)))
     parts, unscored = {"train": train}, list[str]()
-    reading = replace(reading, remembered=train.columns)
+    problem = evident_problem(train)[0] if data.problem == "auto" else data.problem
+    reading = replace(reading, remembered=train.columns, problem=problem)
     for split in HELD_OUT:
         if named := getattr(data, split):
             parts[split] = read_examples(named, held_out_tables(Path(named), split, reading))
@@ -179,23 +187,19 @@ def _without(examples: list[Example], texts: Iterable[str]) -> list[Example]:
     return [example for example in examples if example.text not in held]
 
 
-def load_splits(data: LabelledData, reading: Reading, problem: str = "auto") -> Splits:
-    if problem not in ("auto", "single-label"):
-        raise unsupported(problem, f"--problem is {problem}.")
+def load_splits(data: LabelledData, reading: Reading, always_by_label: bool = False) -> Splits:
     name, unscored = data_name(data), list[str]()
     if data.train:
-        parts, unscored = _read_files(data, reading)
+        parts, unscored = _read_files(data, replace(reading, problem=data.problem))
     else:
         parts = _read_task(data.task or "mr", data.task_folder, reading)
     first = parts["train"]
     if len({need_examples(part).examples[0].aspect is None for part in parts.values()}) > 1:
         raise UserError(f"Of {name} and its validation and test data, only some have aspects.")
-    counts = Counter(example.label for example in first.examples)
-    if problem == "auto" and not first.order:
-        check_single_label(name, first.columns["label"], counts)
-    labels = label_names(name, counts, first.order)
+    problem = choose_problem(first, data.problem, reading.note)
+    labels = output_names(first, problem)
     given, valid, test = (
-        parts.get(s, Labelled(s)).spelled_as(labels) for s in ("train", *HELD_OUT)
+        spelled_out(parts.get(s, Labelled(s)), problem, labels) for s in ("train", *HELD_OUT)
     )
     left_out = sum((part.left_out for part in parts.values()), Counter[str]())
     unscored += [text for split in HELD_OUT if split in parts for text in parts[split].unlabelled]
@@ -224,11 +228,12 @@ def load_splits(data: LabelledData, reading: Reading, problem: str = "auto") -> 
     )
     folds = []
     if not valid and (not data.folds or len(train) > FEW_LABELS):
-        train, valid = set_aside(name, train)
+        # This goes by the data and not by `--problem`, so that every phase holds out the same rows.
+        by_label = always_by_label or evident_problem(first)[0] == "single-label"
+        train, valid = set_aside(name, train, by_label=by_label)
     elif not valid and data.folds > 1:
         folds = fold_numbers([e.text for e in train], [e.label for e in train], data.folds)
         if not any(folds):
             raise UserError(f"{name} has too few texts to validate on. Pass --valid.")
-    return Splits(
-        name, labels, train, valid, test, dict(left_out), first.columns, unscored, shared, folds
-    )
+    rest = dict(left_out), first.columns, unscored, shared, folds, problem
+    return Splits(name, labels, train, valid, test, *rest)
