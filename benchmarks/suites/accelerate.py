@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -47,6 +48,7 @@ def _script(
     )
     trainer = hf.Trainer(model, arguments, collate, rows)
     trainer.remove_callback(hf.PrinterCallback)
+    gc.freeze()  # Each `train` begins with a full collection, which is no part of a step.
     return Runner(trainer.train, sum(len(row["input_ids"]) for row in rows), evidence)
 
 

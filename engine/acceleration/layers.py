@@ -45,8 +45,12 @@ def _joined(call: Call, theirs: Sequence[Tensor]) -> dict[str, Tensor]:
     for name, count in call.pieces.items():
         parts = theirs[start : start + count]
         dtype = call.dtype if parts[0].dim() > 1 else torch.float32
-        parts = [part.detach().to(dtype).contiguous() for part in parts]
-        ours[name], start = torch.cat(parts) if count > 1 else parts[0], start + count
+        if count == 1:
+            ours[name] = parts[0].detach().to(dtype).contiguous()
+        else:
+            ours[name] = parts[0].new_empty(count * len(parts[0]), *parts[0].shape[1:], dtype=dtype)
+            torch._foreach_copy_(ours[name].chunk(count), list(parts))
+        start += count
     return ours
 
 
@@ -67,13 +71,14 @@ def _give_gradients(weights: Sequence[Tensor]) -> None:
     sizes = [weight.numel() for weight in weights]
     if weights[0].is_cpu:
         buffers: Sequence[Tensor] = [
-            torch.zeros(n, dtype=torch.float32, device="cpu") for n in sizes
+            torch.empty(n, dtype=torch.float32, device="cpu") for n in sizes
         ]
     else:
-        buffers = weights[0].new_zeros(sum(sizes), dtype=torch.float32).split(sizes)
+        buffers = weights[0].new_empty(sum(sizes), dtype=torch.float32).split(sizes)
     for weight, buffer in zip(weights, buffers, strict=True):
         weight.grad_dtype = torch.float32
         weight.grad = buffer.view(weight.shape)
+    torch._foreach_zero_([b for w, b in zip(weights, buffers, strict=True) if w.dim() == 1])
 
 
 class _Layers(torch.autograd.Function):
@@ -91,7 +96,7 @@ class _Layers(torch.autograd.Function):
         with without_autocast(upstream.device):
             # A backward pass uses the activations up, so one with `retain_graph` makes them again.
             encoder, weights, context, kept = ctx.kept or _forward(call, x, theirs, True)[1:]
-            ctx.kept, gradients = None, Gradients(in_bf16=False)
+            ctx.kept, gradients = None, Gradients(in_bf16=False, overwrite=True)
             _give_gradients(list(weights.values()))
             dx = encoder.back_through_layers(upstream.contiguous(), kept, context, gradients)
             gradients.reduce()

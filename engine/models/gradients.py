@@ -44,8 +44,9 @@ def _as_one(tensors: Sequence[Tensor]) -> Tensor | None:
 class Gradients:
     """It serves one backward pass."""
 
-    def __init__(self, in_bf16: bool) -> None:
-        self._in_bf16 = in_bf16
+    def __init__(self, in_bf16: bool, overwrite: bool = False) -> None:
+        """With `overwrite`, the matrices' `.grad` need not hold anything yet."""
+        self._in_bf16, self._overwrite = in_bf16, overwrite
         self._products: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self._partials: dict[str, Tensor] = {}
         self._totals: dict[str, list[Tensor | None]] = defaultdict(list)
@@ -54,16 +55,16 @@ class Gradients:
         """Takes the product now, or at `flush` together with the others of its `batch`."""
         total = weight.bf16_grad if self._in_bf16 else gradient_of(weight)
         if batch is None:
-            add_outer_sum(total, d_out, x)
+            add_outer_sum(total, d_out, x, self._overwrite)
         else:
             self._products[batch].insert(0, (total, d_out, x))
 
     def flush(self) -> None:
         while self._products:
             _, products = self._products.popitem()
-            batched = [_as_one(column) for column in zip(*products, strict=True)]
-            for product in products if any(each is None for each in batched) else [batched]:
-                add_outer_sum(*product)
+            batched: Any = [_as_one(column) for column in zip(*products, strict=True)]
+            for total, d_out, x in products if any(each is None for each in batched) else [batched]:
+                add_outer_sum(total, d_out, x, self._overwrite)
 
     def partial(self, kind: str, launches: int, programs: int, *totals: Tensor | None) -> Tensor:
         """A kernel's buffer for its partial sums of `totals`, which are vectors of one size or None.
