@@ -117,7 +117,9 @@ def _begin(
     finished = folder.summary()
     if longer := bool(finished and finished["steps"] < phase.steps):
         check_nothing_follows(phase.settings, after)
-    folder.begin(phase.settings, phase.inputs, longer)
+    # By default a control trains for longer than its run, and stays so while that catches up.
+    may_differ = longer or bool(finished and phase.settings.is_control)
+    folder.begin(phase.settings, phase.inputs, other_length=may_differ)
     if finished and not longer and (broken := folder.broken_result()):
         phase.say(f"warning: {broken} is missing or damaged, so the model is exported again")
         return None

@@ -202,11 +202,13 @@ class RunFolder:
     def _will_write(self, names: Iterable[str]) -> None:
         self.remember(wrote=list(dict.fromkeys([*self._wrote(), *names])))
 
-    def begin(self, settings: Settings, inputs: dict[str, tuple[str, str]], longer: bool) -> None:
+    def begin(
+        self, settings: Settings, inputs: dict[str, tuple[str, str]], other_length: bool
+    ) -> None:
         """Records what decides the run's result, or checks it against the record.
 
         `inputs` gives a name and a digest of the content for each of "data", "model" and so on.
-        `longer` is whether the run has finished once, and now has more steps than it had then.
+        With `other_length`, the steps and the epochs may differ from the record, which takes them.
         """
         values, specs = settings.in_force(), specs_of(type(settings))
         deciding = {
@@ -223,14 +225,14 @@ class RunFolder:
             ]
             for name in ["phase"] if before["phase"] != settings.phase else before | deciding:
                 was = before[name] if name in before else specs[name].value_if_not_stored
-                if was != deciding.get(name) and not (longer and name in _LENGTH):
+                if was != deciding.get(name) and not (other_length and name in _LENGTH):
                     changes.append(f"{flag(name)} was {was} and is now {deciding.get(name)}")
             if changes:
                 raise UserError(
                     f"{self.path} holds another run: {'; '.join(changes)}. Undo that to resume, "
                     "choose another --output, or pass --overwrite to start again."
                 )
-            if longer:
+            if other_length:
                 self.remember(settings=deciding)
             if settings.logs.profile:
                 self._will_write(_logs(settings))

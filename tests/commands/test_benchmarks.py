@@ -42,7 +42,7 @@ def test_a_baseline_that_fails_or_differs_is_listed_with_the_reason():
 
 @pytest.mark.parametrize(
     ("name", "part"),
-    [(name, "") for name in SPEED if name not in ("ladder", "data")]
+    [(name, "") for name in SPEED if name != "data"]
     + [
         ("finetune", "ModernBERT, IMDB"),
         ("finetune", "DistilBERT"),
@@ -87,19 +87,21 @@ def test_the_first_ratio_is_against_the_fastest_stock():
     ]
 
 
-def test_the_command_prints_both_ratios(capsys, monkeypatch):
+def test_the_command_prints_both_ratios_and_stores_the_machine(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("benchmarks.machine.matrix_rate", lambda *_: 1e11)
-    main(["sentence", "--quick", "--preset=tiny", "--device=cpu", "--case=warm-up"])
-    printed = capsys.readouterr().out
+    chosen = ["--quick", "--preset=tiny", "--device=cpu", f"--json={tmp_path}/a.json"]
+    main(["sentence", *chosen, "--case=warm-up"])
+    printed, stored = capsys.readouterr().out, json.loads((tmp_path / "a.json").read_text())
     assert "against best stock | against padded stock" in printed
     assert printed.splitlines()[-1].count("×") == 2 and "neither tuned nor compiled" in printed
+    assert "torch" in stored["machine"]["versions"] and stored["machine"]["hardware"]
 
 
-def test_results_go_to_json_with_the_machine(tmp_path, capsys, monkeypatch):
+@pytest.mark.slow
+def test_every_rung_of_the_ladder(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("benchmarks.machine.matrix_rate", lambda *_: 1e11)
     main(["ladder", "--quick", "--preset=tiny", "--device=cpu", f"--json={tmp_path}/a.json"])
     stored = json.loads((tmp_path / "a.json").read_text())
-    assert "torch" in stored["machine"]["versions"] and stored["machine"]["hardware"]
     *rungs, graphs = stored["cases"][0]["results"].values()
     assert len(rungs) == 15 and all("rate" in rung for rung in rungs) and "failed" in graphs
     assert "not run: needs a GPU" in capsys.readouterr().out

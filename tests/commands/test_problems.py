@@ -17,7 +17,7 @@ from engine.tasks import SingleLabel
 from engine.tasks.intervals import bootstrap_interval
 from engine.tasks.multi_label import MultiLabel
 
-from ..support import assert_close
+from ..support import assert_close, gradients, loop_of
 
 WORDS = ["good", "bad", "funny", "love"]
 FILLER = ["the", "film", "is", "movie", "and", "story", "it", "of"]
@@ -204,3 +204,20 @@ def test_a_bootstrap_interval_is_that_of_a_mean(count):
     values = np.random.default_rng(1).normal(size=count)
     low, high = bootstrap_interval(lambda some: values[some].mean(), count)
     assert (high - low) / 2 == pytest.approx(1.96 * stats.sem(values), rel=0.15)
+
+
+@pytest.mark.parametrize("labels", ["price --problem regression", "tags"])
+def test_graphs_with_filler_give_the_same_gradient(labels, models, graphed, tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps(TEST, default=int))
+    chosen = f"--phase finetune --model {models}/bert --train {path} --batch-size 7 --label-column {labels}"
+    replayed, plain = loop_of(chosen, graphed), loop_of(f"{chosen} --device cpu --precision fp32")
+    for step in range(3):
+        assert_close(gradients(replayed, step)[1], gradients(plain, step)[1], 0.1)
+
+
+def test_a_bilstm_on_numbers(fit):
+    model = fit(
+        model="bilstm", label_column="price", problem="regression", steps=2, lr=None, dropout=None
+    )
+    assert model.predict("good")[0]["value"] == pytest.approx(5000, abs=1000)
+    assert model.explain("good")[0][0][0] == "good"

@@ -23,6 +23,7 @@ PUBLISHED = [
     "sentence-transformers/all-mpnet-base-v2",
     "albert/albert-base-v2",
 ]
+SAME_KERNELS = ("xlm-roberta", "camembert", "deberta-v2", "mpnet", "albert", "xlnet")
 every_model = pytest.mark.parametrize(
     "name", [*PADDING_FREE, *STOCK, *(pytest.param(n, marks=pytest.mark.slow) for n in PUBLISHED)]
 )
@@ -31,6 +32,8 @@ every_model = pytest.mark.parametrize(
 @pytest.fixture
 def chosen(name, models, form, device):
     """The flags for one model in one implementation of the ops. The interpreter gets less to do."""
+    if device.type == "cpu" and form == "triton" and name in SAME_KERNELS:
+        pytest.skip("another model takes the same kernels through the interpreter")
     folder = name if name in PUBLISHED else models / name
     size = "--batch-size 2" if form == "triton" or name in PUBLISHED else ""
     return f"{EXACT} --model {folder} --kernels {form} --device {device.type} {size}"

@@ -75,3 +75,15 @@ def test_of_several_phases_only_the_last_can(models, reviews, tmp_path):
     assert snapshot(output) == before
     run(command(2, 4), output)
     assert summary(output / "finetune/without-pretraining")["steps"] == 4
+
+
+def test_a_control_that_is_longer_already_stays(models, reviews, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.phases.finetune_settings._LEAST_STEPS", 32)
+    monkeypatch.setattr("engine.phases.finetune_settings._LEAST_STEPS_AFTER_POLARITY", 4)
+    run(f"--phase polarity --model {models}/bert --train {reviews} --steps 2", tmp_path / "a")
+    command = f"--phase finetune --model {tmp_path}/a/model --train {reviews} --folds 0"
+    for more, steps in (("", [16, 32]), ("--epochs 5", [20, 32]), ("--epochs 9", [36, 36])):
+        run(f"{command} {more}", output := tmp_path / "b")
+        assert [
+            summary(each)["steps"] for each in (output, output / "without-pretraining")
+        ] == steps
