@@ -29,10 +29,12 @@ def load(
     precision: str = "auto",
     revision: str | None = None,
 ) -> Model:
-    """Opens a model folder or Hugging Face id, to `predict` or `embed` lists of texts."""
-    from .inference.model import Model
+    """Opens a model folder, an ONNX export or a Hugging Face id, to use on lists of texts."""
+    from .config.topics import Compute
+    from .inference.opening import open_model
 
-    return Model.open(fspath(folder), device, precision, revision)
+    compute = Compute(device=device, precision=precision)  # type: ignore[arg-type]
+    return open_model(fspath(folder), compute, revision)
 
 
 def accelerate(model: _Module) -> _Module:

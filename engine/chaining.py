@@ -94,4 +94,5 @@ def control_of(request: Settings, say: Say) -> Settings | None:
         report_to=None,
         profile=False,
         is_control=True,
+        no_calibration=True,  # Its run calibrates whichever of the two models it delivers.
     )

@@ -40,10 +40,12 @@ def run_command(main: Callable[[], object]) -> None:
         package = (error.name or "").partition(".")[0]
         if not package or find_spec(package):
             raise
-        sys.exit(
-            f"error: This needs the module {package}, which is not installed. Run `make setup`, "
-            "or install the packages in requirements.txt."
+        way_out = (
+            "Install this package with its [onnx] extra, or run `make setup`."
+            if package.startswith("onnx")
+            else "Run `make setup`, or install the packages in requirements.txt."
         )
+        sys.exit(f"error: This needs the module {package}, which is not installed. {way_out}")
     except KeyboardInterrupt:
         sys.exit(130)
 

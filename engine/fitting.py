@@ -101,6 +101,7 @@ def fit(
     select_by: Literal["accuracy", "macro_f1", "micro_f1", "mae", "rmse", "spearman"] | None = None,
     layer_decay: float | None = None,
     no_comparison: bool | None = None,
+    no_calibration: bool | None = None,
 ) -> Model:
     """Trains as `python -m engine.train` does, and returns the model with its `summary`.
 
@@ -186,7 +187,7 @@ def _requests(given: dict[str, Any], scratch: Path) -> list[Settings]:
 def _train(requests: list[Settings], scratch: Path) -> Model:
     import signal
 
-    from .inference.model import Model
+    from .inference.opening import open_model
     from .runtime import process, tracking
     from .runtime.backend import Backend
     from .runtime.run_folder import RunFolder
@@ -199,6 +200,6 @@ def _train(requests: list[Settings], scratch: Path) -> Model:
         except SystemExit as stop:  # The loop has saved, and ends as the command would.
             raise KeyboardInterrupt if stop.code == 128 + signal.SIGINT else stop from None
         folder = RunFolder(requests[-1].run.output)
-        model = Model.open(str(folder.path / "model"), compute.device, compute.precision)
+        model = open_model(str(folder.path / "model"), compute)
     model.summary = folder.summary() or {}
     return model

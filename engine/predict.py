@@ -9,21 +9,23 @@ from typing import TYPE_CHECKING, Any
 
 from .batching import batched_by_size
 from .data.files.opening import STDIN, Reading
-from .data.files.output import check_output, row_writer
+from .data.files.output import check_output, is_tabular, row_writer
 from .data.files.tables import Row, Table, from_lines, read_table
 from .data.labelled.columns import MissingColumn, aspect_column, described, text_column
 from .errors import UserError, run_command
 from .inference.commands import model_parser, note, open_classifier
+from .progress import CHARACTERS_AN_UPDATE, texts_bar
+from .tasks.task import distinct
 
 if TYPE_CHECKING:
     from .inference.model import Model
 
-_ROWS, _CHARACTERS = 4096, 2**22  # The most that is held at once.
+_ROWS = 4096  # The most that are held at once.
 
 
 def _size(row: Row) -> int:
     characters = sum(len(value) for value in row.values() if isinstance(value, str))
-    return max(characters, _CHARACTERS // _ROWS)
+    return max(characters, CHARACTERS_AN_UPDATE // _ROWS)
 
 
 def _predict(
@@ -35,9 +37,9 @@ def _predict(
     output: Path | None,
 ) -> None:
     column, terms_column = text_column(table, reading), None
-    if aspect is None and model.needs_aspects is not False:
+    if aspect is None and model.inputs.aspects is not False:
         terms_column = aspect_column(table, column, reading)
-        if model.needs_aspects and terms_column is None:
+        if model.inputs.aspects and terms_column is None:
             raise UserError(
                 f"{MissingColumn(table, 'aspect')} --aspect gives every text one aspect."
             )
@@ -45,7 +47,9 @@ def _predict(
         note(f"{table.name}: {described(table, {'text': column, 'aspect': terms_column})}")
     elif reading.text_column:
         note(f"{table.name} has no columns, so each line is one text")
-    added = [*model.classifier()[1].keys, *by_word]
+    spread = is_tabular(output) and "scores" in model.task.keys
+    score_columns = {label: f"score_{label}" for label in distinct(model.labels) if spread}
+    added = [*model.task.keys, *score_columns.values(), *by_word]
 
     def kept(name: str) -> str:
         """An input column keeps its values when a result takes its name."""
@@ -55,8 +59,11 @@ def _predict(
         return new
 
     count = empty = 0
-    with row_writer(output, [*map(kept, table.columns), *added]) as write:
-        for rows in batched_by_size(table.rows, _size, _CHARACTERS):
+    columns = [*map(kept, table.columns), *added]
+    # On a terminal, the results themselves show the progress.
+    bar = texts_bar("predict", hidden=output is None and sys.stdout.isatty())
+    with row_writer(output, columns) as write, bar:
+        for rows in batched_by_size(table.rows, _size, CHARACTERS_AN_UPDATE):
             texts = [table.text(row, column) for row in rows]
             terms = [
                 aspect or (table.text(row, terms_column) if terms_column else "") for row in rows
@@ -68,6 +75,8 @@ def _predict(
                 [terms[n] for n in usable] if with_aspects else None,
             )
             results = dict(zip(usable, model.predict(*inputs), strict=True))
+            for result in results.values():
+                result |= {name: result["scores"][label] for label, name in score_columns.items()}
             for name, words_of in by_word.items():
                 for n, words in zip(usable, words_of(*inputs), strict=True):
                     results[n][name] = words
@@ -77,6 +86,7 @@ def _predict(
                     | results.get(n, dict.fromkeys(added))
                 )
             count, empty = count + len(rows), empty + len(rows) - len(usable)
+            bar.update(len(rows))
     for remark in model.remarks():
         note(remark)
     unlabelled = f", of which {empty:,} have no text or aspect and so no label" if empty else ""
@@ -92,7 +102,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--input", type=Path, metavar="F", help="a file, in any format that training reads"
     )
     parser.add_argument(
-        "--output", type=Path, metavar="F", help="F.jsonl or F.csv (JSON Lines on standard output)"
+        "--output",
+        type=Path,
+        metavar="F",
+        help="F.jsonl, F.csv, F.parquet or F.xlsx (JSON Lines on standard output)",
     )
     parser.add_argument("--aspect", metavar="S", help="one aspect for every text")
     parser.add_argument(

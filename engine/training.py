@@ -26,7 +26,8 @@ from .config.settings import Say, Settings, resolve
 from .config.spec import flat_values, specs_of
 from .errors import Interrupted, ran_out_of_memory
 from .models.pretrained import Pretrained
-from .reporting.pages import write_card, write_overview, write_report
+from .reporting.card import history_of, write_card
+from .reporting.pages import write_overview, write_report
 from .reporting.results import conclusion
 from .runtime import tracking
 from .runtime.backend import Backend
@@ -136,7 +137,8 @@ def _train_and_export(loop: Loop, folder: RunFolder, finished_at: int | None) ->
         with folder.publishing(summary) as staged:
             phase.export(staged)
             in_transformers = phase.source.family.in_transformers
-            write_card(staged / "model", settings, summary, phase.inputs, in_transformers)
+            history = history_of(settings, phase.source.config, summary, phase.inputs)
+            write_card(staged / "model", settings, summary, history, in_transformers)
             metrics = tracking.read_metrics(folder.path)
             write_report(staged, settings, summary, metrics, outcome.examples)
 

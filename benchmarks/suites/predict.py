@@ -2,121 +2,121 @@
 
 from __future__ import annotations
 
-import time
+import subprocess
+import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer, pipeline
 
-from engine.inference.model import Model
-from engine.models.pretrained import Pretrained
+import engine
+from engine.data.labelled.examples import Example
 from engine.runtime.backend import Backend
-from engine.tasks.task import CLOSE_CALL
 
-from .. import ours
+from ..classifiers import Classifiers, Trained, Untrained
 from ..measure import ENGINE, Build, Case, Runner
-from ..stock_models import Classifier
-from ..workload import LENGTHS, Plan, Workload, forward_flops, on_host
-from .finetune import exported
+from ..ours import CHECKED
+from ..stock_prediction import INT8_TOLERANCE, with_onnx_runtime, with_pipeline, with_sorted_loop
+from ..workload import LENGTHS, Plan, Workload
 
-_SURE, _UNSURE = 3.0, 0.01  # With the second, every text is a close call: the engine's worst case.
+_TOLERANCE = 1e-2
 
 
-def _engine(folder: Path, texts: list[str], backend: Backend) -> Runner:
-    exact = Model.open(str(folder), str(backend.device), "fp32").scores(texts[: ours.CHECKED])
-    model = Model(Pretrained.open(str(folder)), backend)
+def _in_pytorch(folder: Path, texts: list[str], half: bool, backend: Backend) -> Runner:
+    load = partial(engine.load, folder, device=str(backend.device))
+    exact = load(precision="fp32").scores(texts[:CHECKED])
+    half = half and backend.dtype != torch.float32
+    model = load(precision="bf16" if half else "fp32")
 
     def scored_twice() -> str:
-        gaps = np.abs(np.diff(np.log(model.scores(texts))))
-        return f"{(gaps < CLOSE_CALL).mean():.0%} close calls"
+        close = model.task.close_calls(model.task.logits(model.scores(texts)))
+        return f"{close.mean():.0%} close calls"
 
-    remark = str if backend.dtype == torch.float32 else scored_twice
-    return Runner(lambda: model.predict(texts), len(texts), [exact], remark)
-
-
-def _pipeline(folder: Path, texts: list[str], half: bool, backend: Backend) -> Runner:
-    classify = pipeline("text-classification", str(folder), device=backend.device, truncation=True)
-    scored = classify(texts[: ours.CHECKED], top_k=None)
-    exact = [[s["score"] for s in sorted(each, key=lambda s: s["label"])] for each in scored]
-    classify.model.to(backend.dtype if half else torch.float32)
-
-    def seconds(size: int) -> float:
-        began = time.perf_counter()
-        classify(texts, batch_size=size)
-        return time.perf_counter() - began
-
-    sizes = [size for size in (1, 8, 32, 128, 512) if size <= len(texts)]
-    seconds(sizes[-1] if backend.on_gpu else sizes[0])
-    best = min(sizes, key=seconds)
-    return Runner(lambda: seconds(best), len(texts), [exact], lambda: f"batch {best}", warm=True)
+    return Runner(partial(model.predict, texts), len(texts), [exact], scored_twice if half else str)
 
 
-def _sorted_loop(folder: Path, texts: list[str], backend: Backend) -> Runner:
-    model = Classifier(folder).model.to(backend.device)
-    tokenizer, budget = AutoTokenizer.from_pretrained(folder), 32_768 if backend.on_gpu else 1024
-
-    @torch.inference_mode()
-    def scores(texts: list[str]) -> Any:
-        ids = tokenizer(texts, truncation=True)["input_ids"]
-        order, parts = np.argsort([len(row) for row in ids]), []
-        size = max(budget * len(ids) // sum(map(len, ids)), 1)
-        for start in range(0, len(ids), size):
-            rows = [ids[n] for n in order[start : start + size]]
-            batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt")
-            parts.append(model(**batch.to(backend.device)).logits.float().softmax(1))
-        return torch.cat(parts).cpu()[np.argsort(order)]
-
-    exact = scores(texts[: ours.CHECKED])
-    model.to(backend.dtype)
-    return Runner(lambda: scores(texts), len(texts), [exact])
+def _as_export(folder: Path, texts: list[str], tolerance: float, _: Backend) -> Runner:
+    model = engine.load(folder)
+    scores = model.scores(texts[:CHECKED])
+    return Runner(partial(model.predict, texts), len(texts), [scores], tolerance=tolerance)
 
 
-@torch.no_grad()
-def _spread_logits(phase: Any, texts: list[str], deviation: float) -> None:
-    """Gives the gap between the two logits a mean of 0 and that deviation.
-
-    The engine scores a close call again in fp32, so its speed depends on how sure the model is.
-    """
-    packed = phase.source.tokenizer.encode(texts, None, 512).packed(phase.backend.round_tokens)
-    gaps, out = (
-        phase.model(phase.backend.put(packed), torch.float32).diff(),
-        phase.model.output_layer,
-    )
-    out.bias[1] -= gaps.mean()
-    for weight in out.parameters():
-        weight.mul_(deviation / gaps.std())
+def _with_accuracy(folder: Path, examples: list[Example], _: Backend) -> Runner:
+    model = engine.load(folder, device="cpu")
+    work = partial(model.predict, [example.text for example in examples])
+    right = np.mean([p["label"] == e.label for p, e in zip(work(), examples, strict=True)])
+    return Runner(work, len(examples), remark=lambda: f"{right:.1%} right", warm=True)
 
 
-def _case(
-    load: Workload, preset: str, length: str, count: int, deviation: float, name: str
-) -> Case:
-    phase = on_host(["--phase=finetune", f"--model={load.model(preset) / 'model'}"])
-    sample = [example.text for example in load.examples(length)]
-    _spread_logits(phase, sample[:16], deviation)
-    folder, texts = exported(load, phase), sample[:count]
+def _from_cold(folder: Path, _: Backend) -> Runner:
+    command = [sys.executable, "-m", "engine.predict", f"--model={folder}", "A joy to watch."]
+    return Runner(partial(subprocess.run, command, check=True, capture_output=True), 1)
+
+
+def _texts(made: Classifiers, length: str, count: int) -> list[str]:
+    examples = made.short if length == LENGTHS[0] else made.load.examples(length)
+    return [example.text for example in examples[:count]]
+
+
+def _pytorch_case(made: Classifiers, length: str, count: int, name: str) -> Case:
+    given = made.model, _texts(made, length, count)
     contenders: dict[str, Build] = {
-        ENGINE: partial(_engine, folder, texts),
-        "pipeline": partial(_pipeline, folder, texts, False),
-        "pipeline in bf16": partial(_pipeline, folder, texts, True),
-        "length-sorted bf16 loop": partial(_sorted_loop, folder, texts),
+        ENGINE: partial(_in_pytorch, *given, True),
+        "length-sorted loop": partial(with_sorted_loop, *given),
+        "pipeline, cast": partial(with_pipeline, *given, True),
+        "pipeline in fp32": partial(with_pipeline, *given, False),
     }
-    lengths = phase.source.tokenizer.encode(texts, None, 512).lengths
-    flops = forward_flops(phase.model.encoder.shape, lengths, count) / count
-    return Case(name, "texts", contenders, flops, 1e-2)
+    return Case(name, "texts", contenders, tolerance=_TOLERANCE)
+
+
+def _export_case(made: Classifiers, length: str, count: int, name: str) -> Case:
+    folder, texts, plain = made.model, _texts(made, length, count), made.plain_onnx
+    runtime = partial(with_onnx_runtime, folder)
+    contenders: dict[str, Build] = {
+        ENGINE: partial(_as_export, made.export(folder, int8=True), texts, INT8_TOLERANCE),
+        "ONNX Runtime, plain int8": partial(runtime, plain / "plain-int8.onnx", texts),
+        "ONNX Runtime, plain fp32": partial(runtime, plain / "plain.onnx", texts),
+        "our fp32 export": partial(_as_export, made.export(folder, int8=False), texts, 0),
+        "our PyTorch path": partial(_in_pytorch, folder, texts, True),
+        "our PyTorch path in fp32": partial(_in_pytorch, folder, texts, False),
+    }
+    return Case(name, "texts", contenders, tolerance=INT8_TOLERANCE)
+
+
+def _cold_case(made: Classifiers, name: str) -> Case:
+    folders = {ENGINE: made.export(made.model, int8=True), "our PyTorch path": made.model}
+    return Case(name, "commands", {n: partial(_from_cold, f) for n, f in folders.items()})
+
+
+def _student_case(made: Trained, name: str) -> Case:
+    folders = {
+        "the teacher": made.model,
+        "the teacher in int8": made.export(made.model, int8=True),
+        "its tiny student": made.student,
+        "the student in int8": made.export(made.student, int8=True),
+    }
+    test = made.short
+    return Case(name, "texts", {n: partial(_with_accuracy, f, test) for n, f in folders.items()})
 
 
 def plan(load: Workload) -> Plan:
-    preset, many = load.presets[0], 2048 if load.on_gpu else 128 if load.options.quick else 256
-    cases = [
-        (LENGTHS[0], many, _SURE),
-        (LENGTHS[0], many, _UNSURE),
-        (LENGTHS[1], many // 8, _SURE),
-        (LENGTHS[0], 1, _SURE),
-    ]
-    for length, count, deviation in cases:
-        texts = f"{count:,} {length}" if count > 1 else "one short text"
-        name = f"{preset}, {texts}, logits scaled to ±{deviation:g}"
-        yield name, partial(_case, load, preset, length, count, deviation)
+    options = load.options
+    trains = options.model or not (options.quick or options.preset or load.on_gpu)
+    made = Trained(load) if trains else Untrained(load)
+    many = 2048 if load.on_gpu else 128 if options.quick else 512
+    sizes = {
+        f"{many:,} {LENGTHS[0]}": (LENGTHS[0], many),
+        f"{many // 16} {LENGTHS[1]}": (LENGTHS[1], many // 16),
+        "one short text": (LENGTHS[0], 1),
+    }
+    for texts, size in sizes.items():
+        yield f"{made.name}, {texts}", partial(_pytorch_case, made, *size)
+    if load.on_gpu or options.quick or not find_spec("onnxscript"):
+        return
+    for texts, size in sizes.items():
+        yield f"int8 export of {made.name}, {texts}", partial(_export_case, made, *size)
+    yield f"int8 export of {made.name}, the command from cold", partial(_cold_case, made)
+    if isinstance(made, Trained):
+        yield f"distilling {made.name}", partial(_student_case, made)

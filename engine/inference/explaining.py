@@ -21,11 +21,16 @@ _CHARACTERS = 2**15  # Of the texts that are explained at once.
 _LONGEST_WORD = 100
 
 
+def first_words(text: str, count: int) -> str:
+    words = list(islice(_WORD.finditer(text[: count * _LONGEST_WORD]), count))
+    return text[: words[-1].end()] if words else ""
+
+
 class _Text:
     def __init__(self, text: str, most_words: int) -> None:
         """A word is a token at least, so a model reads no more than `most_words` of them."""
-        self.words = list(islice(_WORD.finditer(text[: most_words * _LONGEST_WORD]), most_words))
-        self.text = text[: self.words[-1].end()] if self.words else ""
+        self.text = first_words(text, most_words)
+        self.words = list(_WORD.finditer(self.text))
         count = len(self.words)
         self.groups = np.array_split(np.arange(count), min(count, _MOST_TRIALS)) if count else []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,9 +16,11 @@ from ..models.backbone import Backbone
 from ..models.heads import Classifier
 from ..models.layers import Batch
 from ..runtime.backend import Backend
+from ..runtime.graphs import Graphs
 from ..tasks import Task
 
 _GPU_TOKENS, _CPU_TOKENS = 32_768, 4096  # In one batch.
+_GRAPHED_TOKENS = 4096  # A larger batch keeps a GPU busy while the next kernels are launched.
 
 
 @contextmanager
@@ -44,29 +47,47 @@ def apply(
     backbone: Backbone,
     texts: Ragged,
     backend: Backend,
+    graphs: Graphs | None = None,
 ) -> Tensor:
     """`function`'s row for each text, in order and on the host. Ranks share the texts out."""
     result = torch.zeros(len(texts), width, device=backend.device)
     batches = by_token_budget(texts.lengths, _GPU_TOKENS if backend.on_gpu else _CPU_TOKENS)
     for rows in batches[backend.ranks.rank :: backend.ranks.size]:
-        batch = backend.put(backend.pack(texts.take(rows), backbone) | {"rows": rows})
-        result[batch["rows"]] = function(batch)[: len(rows)].float()
+        arrays = backend.pack(texts.take(rows), backbone)
+        if graphs is not None and len(arrays["ids"]) <= _GRAPHED_TOKENS:
+            found = graphs.run(function, arrays)
+        else:
+            found = function(backend.put(arrays))
+        result[backend.put({"rows": rows})["rows"]] = found[: len(rows)].float()
     return backend.ranks.sum(result).cpu()
 
 
+class Scorer:
+    """Scores texts with a classifier. Where the backend has graphs, small batches replay them."""
+
+    def __init__(self, model: Classifier, backend: Backend) -> None:
+        self._model, self._backend, self.graphs = model, backend, Graphs(backend)
+        self._passes = {each: partial(model, dtype=each) for each in (backend.dtype, torch.float32)}
+
+    def _logits(self, texts: Ragged, outputs: int, dtype: torch.dtype) -> np.ndarray:
+        run, backbone = self._passes[dtype], self._model.encoder
+        return apply(run, outputs, backbone, texts, self._backend, self.graphs).numpy()
+
+    def scores(self, task: Task, texts: Ragged) -> np.ndarray:
+        """[texts, outputs]. A close call is scored again in fp32, with TF32 products on a GPU."""
+        backend = self._backend
+        logits = self._logits(texts, task.outputs, backend.dtype)
+        if backend.dtype != torch.float32 and len(
+            close := np.flatnonzero(task.close_calls(logits))
+        ):
+            with _tf32() if backend.on_gpu else nullcontext():
+                logits[close] = self._logits(texts.take(close), task.outputs, torch.float32)
+        return task.scores(logits)
+
+
 def scores_of(model: Classifier, task: Task, texts: Ragged, backend: Backend) -> np.ndarray:
-    """[texts, outputs]. A close call is scored again in fp32, with TF32 products on a GPU."""
-
-    def logits_of(some: Ragged, dtype: torch.dtype) -> np.ndarray:
-        run = partial(model, dtype=dtype)
-        return apply(run, task.outputs, model.encoder, some, backend).numpy()
-
-    logits = logits_of(texts, backend.dtype)
-    if backend.dtype != torch.float32:
-        close = np.flatnonzero(task.close_calls(logits))
-        with _tf32() if backend.on_gpu else nullcontext():
-            logits[close] = logits_of(texts.take(close), torch.float32)
-    return task.scores(logits)
+    """For one call, which would not repay capturing a graph."""
+    return Scorer(model, replace(backend, graphs=False)).scores(task, texts)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -15,23 +15,15 @@ from torch import Tensor
 from ..data.labelled.labels import class_keys
 from ..tasks import Task, label_names
 from .heads import Classifier
+from .inputs import Inputs
 from .pretrained import Pretrained
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """How a classifier's texts must be given to it. Its config keeps this under "sentiwsp"."""
-
-    max_length: int
-    aspects: bool | None  # Whether it was trained on them; unknown for another program's model.
-    columns: dict[str, str] = field(default_factory=dict)  # Of its training data, for each role.
-
-    @classmethod
-    def of(cls, source: Pretrained) -> Inputs:
-        ours, family = source.config.get("sentiwsp", {}), source.family
-        stated = source.pooling.max_length or source.tokenizer.max_length or family.usual_length
-        length = ours.get("max_length", min(stated or family.max_length, family.max_length))
-        return cls(length, ours.get("aspects"), ours.get("columns", {}))
+def inputs_of(source: Pretrained) -> Inputs:
+    ours, family = source.config.get("sentiwsp", {}), source.family
+    stated = source.pooling.max_length or source.tokenizer.max_length or family.usual_length
+    length = ours.get("max_length", min(stated or family.max_length, family.max_length))
+    return Inputs(length, ours.get("aspects"), ours.get("columns", {}))
 
 
 def has_sequence_head(source: Pretrained) -> bool:
@@ -53,17 +45,21 @@ def _copy_output_rows(
         weight.detach()[list(rows)] = theirs[list(rows.values())]
 
 
+def rescale_logits(model: Classifier, scale: float, shift: float | np.ndarray) -> None:
+    """Changes the output layer, so that its logits become `scale` times as large, plus `shift`."""
+    for leaf, weight in model.output_layer.named_parameters():
+        weight.detach().mul_(scale).add_(weight.new_tensor(shift if leaf == "bias" else 0))
+
+
 @contextmanager
 def _in_stored_units(model: Classifier, task: Task) -> Iterator[None]:
-    weights = {leaf: weight.detach() for leaf, weight in model.output_layer.named_parameters()}
-    before = {leaf: weight.clone() for leaf, weight in weights.items()}
+    before = {weight: weight.detach().clone() for weight in model.output_layer.parameters()}
     try:
-        for leaf, weight in weights.items():
-            weight.mul_(task.scale).add_(task.shift * (leaf == "bias"))
+        rescale_logits(model, task.scale, task.shift)
         yield
     finally:
-        for leaf, weight in weights.items():
-            weight.copy_(before[leaf])
+        for weight, values in before.items():
+            weight.detach().copy_(values)
 
 
 def load_classifier(source: Pretrained, task: Task) -> Classifier:

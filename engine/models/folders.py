@@ -15,6 +15,7 @@ from ..data import tokenizer as tokenizer_files
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError, check_format, first_line
 from ..tensor_files import Damaged, read_tensors, write_tensors
+from .inputs import is_export
 from .pooling import Pooling
 
 FORMAT = 1
@@ -97,6 +98,10 @@ def _fetch(name: str, revision: str | None, patterns: list[str], all_needed: boo
 
 def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
     folder = _fetch(name, revision, ["config.json", "adapter_config.json"])
+    if is_export(name):
+        raise UserError(
+            f"{name} is an ONNX export, which can only predict. Pass the model that it was made from."
+        )
     if (folder / "adapter_config.json").is_file():
         raise UserError(
             f"{name} holds a PEFT adapter, which would be left out. Merge it into its model with "

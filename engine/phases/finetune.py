@@ -18,10 +18,12 @@ from ..data.labelled.splits import Splits
 from ..data.ragged import Ragged
 from ..data.rules import RULES
 from ..data.tokenizer import Encoded
+from ..inference.explaining import Words, explain, first_words
 from ..inference.scoring import scores_of, word_weights
-from ..models.classifiers import Inputs, export_classifier, load_classifier, new_classifier
+from ..models.classifiers import export_classifier, load_classifier, new_classifier, rescale_logits
 from ..models.groups import Group, parameter_groups
 from ..models.heads import Classifier
+from ..models.inputs import Inputs
 from ..models.layers import Batch
 from ..models.pretrained import Pretrained
 from ..runtime.backend import Backend
@@ -29,12 +31,14 @@ from ..runtime.nvtx import nvtx_range
 from ..runtime.phase import Outcome, Phase, Step
 from ..runtime.tracking import Metrics
 from ..tasks import TASKS, Task
+from ..tasks.calibration import reliability
 from .best_epoch import BestEpoch, Weights, chance_margin, set_weights, weights_of
 from .comparison import Comparison, Predictions
 from .finetune_settings import FinetuneSettings
 from .readout import Readout
 
 _SHORT_EPOCH, _VALIDATIONS = 25, 10  # Epochs of fewer steps are validated this often in all.
+_EXPLAINED, _EXPLAINED_WORDS = 6, 40  # Texts in the report, and the words that it shows of each.
 Scores = dict[str, np.ndarray]  # For "valid" and "test", [examples, outputs].
 
 
@@ -181,6 +185,36 @@ class FinetunePhase(Phase):
     def _predictions(self) -> Predictions:
         return {split: self.task.decide(each) for split, each in self._scores.items()}
 
+    def _explained(self, examples: list[Example]) -> list[tuple[Example, str, Words]]:
+        """The starts of a few examples, each with its prediction and its words' parts in that."""
+        rows = np.unique(np.linspace(0, len(examples) - 1, _EXPLAINED).astype(int))
+        some, length = [examples[n] for n in rows], self.settings.training.max_length
+        texts = [first_words(example.text, _EXPLAINED_WORDS) for example in some]
+        aspects = [example.aspect or "" for example in some] if self.splits.has_aspects else None
+
+        def scores(texts: list[str], aspects: list[str] | None) -> np.ndarray:
+            return self._score(self.source.tokenizer.encode(texts, aspects, length))
+
+        labels = map(self.task.shown, self.task.decide(scores(texts, aspects)))
+        return list(
+            zip(some, labels, explain(scores, self.task, texts, aspects, length), strict=True)
+        )
+
+    def _calibrate(self, split: str) -> dict[str, Any] | None:
+        """Fits the output layer to the validation scores, and says what that does to `split`'s."""
+        task, scores = self.task, self._scores
+        if self.settings.no_calibration or "valid" not in scores:
+            return None
+        if (line := task.calibration(self._scored("valid")[1], scores["valid"])) is None:
+            return None
+        scale, shifts = line
+        rescale_logits(self.model, scale, shifts)
+        self.copies.refresh()
+        self._scores = {n: task.scores(task.logits(s) * scale + shifts) for n, s in scores.items()}
+        self.task, truth = task.after_calibration(line), self._scored(split)[1]
+        before, after = (reliability(*task.claims(truth, s[split])) for s in (scores, self._scores))
+        return {"temperature": 1 / scale, "split": split, "before": before, "after": after}
+
     def _examples(self, split: str, scores: np.ndarray) -> dict[str, Any]:
         examples, (texts, truth), task = self.splits.scored()[split], self._scored(split), self.task
         errors, decided = task.errors(truth, scores), task.decide(scores)
@@ -193,6 +227,8 @@ class FinetunePhase(Phase):
                 for n in worst
             ],
         }
+        if not self.settings.is_control:
+            shown["explanations"] = self._explained(examples)
         if self.model.encoder.weighs_tokens:
             rows = np.linspace(0, len(texts) - 1, min(len(texts), 8)).astype(int)
             pieces = self.source.tokenizer.pieces
@@ -247,8 +283,9 @@ class FinetunePhase(Phase):
             summary["baselines"] = self.backend.ranks.on_writer(comparison.baselines)
         if self.control:
             self._against_control(comparison, summary)
-        summary |= comparison.scores(self._predictions()) | self.task.facts()
         split = "test" if splits.test else "valid"
+        summary["calibration"] = self._calibrate(split)
+        summary |= comparison.scores(self._predictions()) | self.task.facts()
         examples = self._examples(split, self._scores[split])
         return Outcome(summary | {"one_class": examples["scores"]["one_class"]}, examples)
 

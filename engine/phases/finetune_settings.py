@@ -55,6 +55,9 @@ class FinetuneSettings(Settings):
         "after pre-training, skip the second fine-tune that shows whether it helped",
         free=True,
     )
+    no_calibration: bool = setting(
+        False, "leave the scores as training made them, which is usually too sure", earlier=True
+    )
 
     @property
     def wants_control(self) -> bool:

@@ -20,8 +20,9 @@ from ..data.polarity.scale import class_shares
 from ..data.polarity.scoring import aspect_polarities, polarity_of, text_polarities
 from ..data.ragged import Ragged
 from ..inference.scoring import scores_of
-from ..models.classifiers import Inputs, export_classifier, new_classifier
+from ..models.classifiers import export_classifier, new_classifier
 from ..models.heads import Classifier
+from ..models.inputs import Inputs
 from ..models.layers import Batch
 from ..models.pretrained import Pretrained
 from ..runtime.backend import Backend

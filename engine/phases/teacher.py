@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
-from tqdm import tqdm
 
 from ..batching import batched_by_size
 from ..config.settings import Say, Settings
 from ..data.rules import RULES
 from ..errors import UserError
-from ..inference.model import Model
+from ..inference.torch_model import TorchModel
 from ..models.pretrained import Pretrained
-
-_CHUNK = 2**18  # Characters between two updates of the progress bar.
+from ..progress import CHARACTERS_AN_UPDATE, texts_bar
+from ..runtime.backend import Backend
 
 
 class Teacher:
@@ -21,15 +20,16 @@ class Teacher:
     def __init__(self, name: str, settings: Settings) -> None:
         source, compute = Pretrained.open(name), settings.compute
         self.name, self.key = source.identity(RULES[settings.data_rules])
-        self._model = Model.on(source, compute.device, compute.precision)
-        task = self._model.classifier()[1]
+        backend = Backend.choose(compute.device, compute.precision)
+        self._model = TorchModel.on(source, backend, compute.precision)
+        task = self._model.task
         self.labels = task.labels
         if task.problem != "single-label":
             raise UserError(
                 f"The teacher {name} is a {task.problem} model. Pass a --teacher that gives each text "
                 "one class."
             )
-        if self._model.needs_aspects:
+        if self._model.inputs.aspects:
             raise UserError(
                 f"The teacher {name} needs an aspect for each text, and unlabelled text has none. "
                 "Pass a --teacher that classifies whole texts."
@@ -37,8 +37,8 @@ class Teacher:
 
     def __call__(self, texts: list[str], source: str, note: Say) -> tuple[list[str], np.ndarray]:
         parts = []
-        with tqdm(desc="teacher", total=len(texts), unit=" texts", delay=3, mininterval=2) as bar:
-            for chunk in batched_by_size(texts, len, _CHUNK):
+        with texts_bar("teacher", len(texts)) as bar:
+            for chunk in batched_by_size(texts, len, CHARACTERS_AN_UPDATE):
                 parts.append(self._model.scores(chunk))
                 bar.update(len(chunk))
         scores = np.concatenate(parts)

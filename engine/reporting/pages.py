@@ -1,4 +1,4 @@
-"""Fills in a run's `report.html` and a model's card."""
+"""Fills in a run's `report.html`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..config.settings import Settings
 from .charts import charts
 from .results import comparison_rows, figure, headline, split_names, verdicts
 
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,  # Users' text stays text.
     undefined=jinja2.StrictUndefined,
@@ -20,7 +20,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.globals.update(
+TEMPLATES.globals.update(
     comparison_rows=comparison_rows,
     figure=figure,
     headline=headline,
@@ -37,7 +37,7 @@ def write_report(
     metrics: list[dict[str, float]],
     examples: dict[str, Any],
 ) -> None:
-    page = _TEMPLATES.get_template("report.html.jinja").render(
+    page = TEMPLATES.get_template("report.html.jinja").render(
         settings=settings.in_force(),
         summary=summary,
         charts=charts(metrics),
@@ -55,7 +55,7 @@ def write_overview(folders: list[Path], summary: dict[str, Any]) -> str:
     pages = [folder / "report.html" for folder in folders]
     # A phase's examples are kept only in its page, where they have been escaped already.
     bodies = [page.read_text("utf-8").partition("</style>")[2] for page in pages if page.is_file()]
-    page = _TEMPLATES.get_template("overview.html.jinja").render(
+    page = TEMPLATES.get_template("overview.html.jinja").render(
         title=_OVERVIEW_TITLE,
         phases=[folder.name for folder in folders],
         summary=summary,
@@ -63,35 +63,3 @@ def write_overview(folders: list[Path], summary: dict[str, Any]) -> str:
     )
     write_text(path, page)
     return f"all phases: {path}"
-
-
-def _shareable(name: str | None) -> str:
-    """A card travels with the model, so it leaves out the folders of the user's machine."""
-    *before, last = (name or "").rpartition("the training text of ")
-    path = Path(last)
-    return "".join(before) + (path.name if path.exists() else last)
-
-
-def write_card(
-    folder: Path,
-    settings: Settings,
-    summary: dict[str, Any],
-    inputs: dict[str, tuple[str, str]],
-    in_transformers: bool,
-) -> None:
-    from huggingface_hub import ModelCardData
-
-    classifier = "labels" in summary
-    metadata = ModelCardData(
-        library_name="transformers" if in_transformers else None,
-        pipeline_tag="text-classification" if classifier else "feature-extraction",
-        tags=["sentiwsp", "sentiment"],
-    )
-    card = _TEMPLATES.get_template("card.md.jinja").render(
-        settings=settings,
-        summary=summary,
-        names={role: _shareable(name) for role, (name, _) in inputs.items()},
-        classifier=classifier,
-        in_transformers=in_transformers,
-    )
-    write_text(folder / "README.md", f"---\n{metadata.to_yaml()}\n---\n\n{card}")

@@ -79,10 +79,7 @@ class Backend:
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
         else:
             keep_freed_memory()
-        # The PyTorch implementation of attention reads the lengths on the host, which a graph can't hold.
-        graphs = (
-            chosen.on_gpu and not compute.no_cuda_graphs and form_for(chosen.device) == "triton"
-        )
+        graphs = chosen.can_capture and not compute.no_cuda_graphs
         return replace(chosen, graphs=graphs, micro_batch_size=compute.micro_batch_size)
 
     def for_family(self, family: Family) -> Backend:
@@ -93,6 +90,11 @@ class Backend:
     @property
     def on_gpu(self) -> bool:
         return self.device.type != "cpu"
+
+    @property
+    def can_capture(self) -> bool:
+        """The PyTorch implementation of attention reads lengths on the host, which a graph can't."""
+        return self.on_gpu and form_for(self.device) == "triton"
 
     def describe(self) -> str:
         name = (

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..models.encoder import Encoder
+from ..progress import steps_bar
 from . import checkpoints
 from .nvtx import nvtx_range
 from .optimizer import ApexAdamW, FlatAdamW
 from .phase import Phase, Step
 from .profiling import Profile
-from .tracking import Metrics, Tracker, progress
+from .tracking import Metrics, Tracker
 
 _SAVE_EVERY = 60  # Seconds at least; longer where saving would take over a fiftieth of the time.
 
@@ -152,7 +153,7 @@ class Loop:
             phase.say(f"{name}, {phase.steps:,} steps")
             self.optimizer.forget()
             norms = torch.zeros((), device=phase.backend.device)
-            with progress(name, phase.steps) if self._ranks.writes else nullcontext() as bar:
+            with steps_bar(name, phase.steps) if self._ranks.writes else nullcontext() as bar:
                 for step in range(phase.steps):
                     norms += self.update(phase.batch(step), step)[1]
                     if bar is not None:

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from ..atomic import write_text
 from ..config.settings import Settings
 from ..errors import UserError, discard_output, first_line
+from ..progress import steps_bar
 from .run_folder import EVENTS_SUFFIX, RunFolder
 
 Metrics = dict[str, float]
@@ -28,13 +29,6 @@ def say(text: str) -> None:
         sys.stdout.flush()
     except OSError:  # The terminal or the pipe has closed. The run must still get to its next save.
         discard_output()
-
-
-def progress(name: str, steps: int, start: int = 0) -> Any:
-    """It is drawn on a terminal and in a notebook only; log lines carry the time left for a file."""
-    hidden = False if "ipykernel" in sys.modules else None
-    options: dict[str, Any] = {"unit": "step", "leave": False, "dynamic_ncols": True}
-    return tqdm(desc=name, total=steps, initial=start, disable=hidden, **options)
 
 
 def check_trackers(settings: Settings) -> None:
@@ -70,7 +64,7 @@ class Tracker:
             self._add_tensorboard(folder, start)
         if "wandb" in (settings.logs.report_to or ()):
             self._add_wandb(folder, start, settings.in_force())
-        self._bar = progress(settings.phase, steps, start)
+        self._bar = steps_bar(settings.phase, steps, start)
         self._start, self._began = start, time.perf_counter()
 
     def _add_tensorboard(self, folder: Path, start: int) -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .task import CLOSE_CALL, NEVER, Linear, Task, distinct, log_odds, per_class
+from .calibration import sigmoid_line
+from .task import CLOSE_CALL, NEVER, Line, Linear, Task, distinct, log_odds, per_class
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -93,6 +94,25 @@ class MultiLabel(Task):
         trust = counts / (counts + _TRUSTED)
         return MultiLabel(self.labels, (trust * own + (1 - trust) * shared).round(3))
 
+    def logits(self, scores: np.ndarray) -> np.ndarray:
+        chances = np.minimum(scores.astype(np.float64), 1 - 1e-7)
+        return log_odds(chances, 1 - chances)
+
+    def calibration(self, targets: np.ndarray, scores: np.ndarray) -> Line:
+        return sigmoid_line(targets, self.logits(scores))
+
+    def after_calibration(self, line: Line) -> MultiLabel:
+        scale, shifts = line
+        moved = self.scores(self.logits(self.thresholds) * scale + shifts)
+        return MultiLabel(self.labels, moved.clip(1e-12, 1 - 1e-7).tolist())
+
+    def claims(self, targets: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return scores.ravel(), targets.ravel()
+
+    def agreement(self, scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """A text agrees if all of its labels do."""
+        return np.asarray(super().agreement(scores, others).all(1))
+
     def decide(self, scores: np.ndarray) -> np.ndarray:
         return np.asarray(scores >= self.thresholds)
 
@@ -108,8 +128,7 @@ class MultiLabel(Task):
 
     def support(self, scores: np.ndarray, prediction: np.ndarray) -> np.ndarray:
         """It is for the label with the highest score."""
-        chance = np.minimum(scores[:, prediction.argmax()], 1 - 1e-7)
-        return log_odds(chance, 1 - chance)
+        return self.logits(scores[:, prediction.argmax()])
 
     def shown(self, target: Any) -> str:
         return ", ".join(self._names(target)) or "(none)"

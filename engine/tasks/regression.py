@@ -54,6 +54,13 @@ class Regression(Task):
     def scores(self, logits: np.ndarray) -> np.ndarray:
         return np.asarray(logits * self.scale + self.shift)
 
+    def logits(self, scores: np.ndarray) -> np.ndarray:
+        return np.asarray((scores - self.shift) / self.scale)
+
+    def agreement(self, scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Two numbers agree within a tenth of the first model's standard deviation."""
+        return np.asarray(np.isclose(others, scores, 1e-4, 0.1 * scores.std(0)).all(1))
+
     def decide(self, scores: np.ndarray) -> np.ndarray:
         return scores[:, 0]
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .task import CLOSE_CALL, NEVER, Linear, Task, distinct, log_odds, per_class
+from .calibration import softmax_scale
+from .task import CLOSE_CALL, NEVER, Line, Linear, Task, distinct, log_odds, per_class
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,6 +70,16 @@ class SingleLabel(Task):
     def scores(self, logits: np.ndarray) -> np.ndarray:
         powers = np.exp(logits - logits.max(1, keepdims=True))
         return np.asarray(powers / powers.sum(1, keepdims=True))
+
+    def logits(self, scores: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(scores.astype(np.float64) + 1e-30))
+
+    def calibration(self, targets: np.ndarray, scores: np.ndarray) -> Line:
+        """It has no shifts, since they would change labels, and undo the class weights."""
+        return softmax_scale(targets, self.logits(scores)), np.zeros(self.outputs)
+
+    def claims(self, targets: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return scores.max(1), self.decide(scores) == targets
 
     def decide(self, scores: np.ndarray) -> np.ndarray:
         return np.asarray(self.targets(self.labels)[scores.argmax(1)])

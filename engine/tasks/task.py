@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Linear = tuple[np.ndarray, np.ndarray]  # Weights [outputs, features], and a bias for each output.
+Line = tuple[float, np.ndarray]  # A factor on all logits, and a shift for each output.
 # bf16 usually moves a logit by a few hundredths. A closer call than this is made again in fp32.
 CLOSE_CALL = 0.1
 NEVER = -10.0  # The logit of a label that no training example has.
@@ -88,6 +89,26 @@ class Task(ABC):
     def tuned(self, targets: np.ndarray, scores: np.ndarray) -> Self:
         """The task, with the way that it decides fitted to this validation data."""
         return self
+
+    @abstractmethod
+    def logits(self, scores: np.ndarray) -> np.ndarray:
+        """Logits that would give these scores."""
+
+    def calibration(self, targets: np.ndarray, scores: np.ndarray) -> Line | None:
+        """What would calibrate the logits on this validation data. Numbers need nothing."""
+        return None
+
+    def after_calibration(self, line: Line) -> Self:
+        """The task that decides as this one did before its logits were moved."""
+        return self
+
+    def claims(self, targets: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a task that is calibrated: the scores that a user acts on, and whether each came true."""
+        raise NotImplementedError
+
+    def agreement(self, scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """For each text, whether two models predict the same."""
+        return np.asarray(self.decide(scores) == self.decide(others))
 
     @abstractmethod
     def decide(self, scores: np.ndarray) -> np.ndarray:

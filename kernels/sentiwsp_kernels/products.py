@@ -33,6 +33,12 @@ def _onednn(x: Tensor, columns: int) -> Any:
     return _onednn_for(x.dtype) if suits else None
 
 
+def keep_packed(weight: Tensor) -> None:
+    """For a weight that will not change again. On a CPU, `linear` then no longer packs it each time."""
+    if onednn := weight.is_cpu and form_for(weight.device) == "numba" and _onednn_for(weight.dtype):
+        onednn.keep_packed(weight)
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:

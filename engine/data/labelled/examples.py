@@ -19,6 +19,7 @@ from .labels import MAX_LABELS, missing_labels
 from .tags import are_lists, as_cell, from_flags, holds_flags, several_in
 
 Tables = Iterable[tuple[Table, Reading]]
+_SHORT = 300  # Characters or items.
 
 
 class Example(NamedTuple):
@@ -101,11 +102,13 @@ def _reason_to_drop(example: Example, missing: set[str]) -> str | None:
 
 def _short(cell: Any) -> Any:
     """Enough of a cell to tell what it is. Keeping whole columns of prose would waste memory."""
-    return cell[:300] if isinstance(cell, str | bytes | list) else cell
+    return cell[:_SHORT] if isinstance(cell, str | bytes | list) else cell
 
 
-def _is_bulky(table: Table, column: str) -> bool:
-    """Whether the column holds prose or embeddings, which can't be labels."""
+def _is_bulky(table: Table, column: str, reading: Reading) -> bool:
+    """Whether the column seems to hold prose or embeddings, and the user has not named it."""
+    if column.strip().casefold() in str(reading.label_column or "").casefold():
+        return False
     cells = [row.get(column) for row in table.sample[:20]]
     items = (item for cell in cells if isinstance(cell, list) for item in cell[:MAX_LABELS])
     if any(isinstance(item, float) and not item.is_integer() for item in items):
@@ -134,7 +137,7 @@ def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str
     others: dict[str, list[Any]] = {
         name: [] for name in table.columns if name not in (text, aspect)
     }
-    inputs, bulky = [], {name for name in others if _is_bulky(table, name)}
+    inputs, bulky = [], {name for name in others if _is_bulky(table, name, reading)}
     for row in table.rows:
         inputs.append((table.text(row, text), None if aspect is None else table.text(row, aspect)))
         for name, cells in others.items():
@@ -145,6 +148,12 @@ def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str
     for name in set(chosen) - others.keys():
         role = "text" if name == text else "aspect"
         raise UserError(f'{table.name}: "{name}" can\'t be both the {role} and the label.')
+    for name in bulky.intersection(chosen):
+        if any(isinstance(c, str | bytes | list) and len(c) == _SHORT for c in others[name]):
+            raise UserError(
+                f'Column "{name}" of {table.name} has long cells that look like prose. If they are '
+                f'the labels, pass --label-column "{name}".'
+            )
     labels = map(sys.intern, _label_cells(table, {name: others[name] for name in chosen}))
     examples = [Example(*pair, name) for pair, name in zip(inputs, labels, strict=True)]
     columns = {"text": text, "label": joined_names(chosen)} | ({"aspect": aspect} if aspect else {})

@@ -5,6 +5,8 @@ PyTorch would give fp32 products to MKL, which runs at half of oneDNN's speed on
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,10 +21,18 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def keep_packed(weight: Any) -> None:
+    weight.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _ROWS_TO_PACK)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is not None and bias is None and x.dtype == torch.bfloat16:
         return torch.mm(x, weight.T, out=out)  # That is oneDNN too, and needs no copy.
-    result = _product(x, packed(weight) if x.shape[0] >= _ROWS_TO_PACK else weight, bias)
+    if hasattr(weight, "packed"):
+        weight = weight.packed
+    elif x.shape[0] >= _ROWS_TO_PACK:
+        weight = packed(weight)
+    result = _product(x, weight, bias)
     return result if out is None else out.copy_(result)
 
 
