@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Location = str | PathLike[str]
 Data = Location | Iterable[Any]
 Phase = Literal["word", "sentence", "polarity", "finetune", "all"]
+SCRATCH_PREFIX = "sentiwsp-fit-"  # Of the temporary folder for data that is given in memory.
 _DATA = ("train", "valid", "test", "data")
 
 
@@ -114,7 +115,7 @@ def fit(
     `engine.UserError`, which is a `ValueError` here, before any training.
     """
     given = {name: value for name, value in locals().items() if value is not None}
-    with tempfile.TemporaryDirectory(prefix="sentiwsp-") as scratch:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as scratch:
         try:
             return _train(_requests(given, Path(scratch)), Path(scratch))
         except UserError as error:

@@ -56,7 +56,7 @@ class FinetuneSettings(Settings):
         free=True,
     )
     no_calibration: bool = setting(
-        False, "leave the scores as training made them, which is usually too sure", earlier=True
+        AUTO, "leave the scores as training made them, which is usually too sure", earlier=True
     )
 
     @property
@@ -160,6 +160,7 @@ class FinetuneSettings(Settings):
             "lr": lr,
             "max_length": data.usual_length,
             "class_weights": "auto",
+            "no_calibration": False,
             "select_by": "macro_f1" if data.imbalanced else TASKS[data.problem].headline[0],
         }
 

@@ -16,7 +16,7 @@ from ..mining import Refresher
 from ..models.backbone import Backbone
 from ..models.copies import Bf16Copies
 from ..models.groups import parameter_groups
-from ..models.layers import Batch
+from ..models.layers import Batch, copy_of
 from ..runtime.backend import Backend
 from ..runtime.graphs import Graphs
 from ..runtime.tracking import Metrics
@@ -40,7 +40,7 @@ class Windows:
         s = self._settings = settings
         self._pairs, self._encoder, self._backend = pairs, encoder, backend
         self._count, self._mining = -(-s.training.steps // s.refresh_every), -1
-        # Four bytes a weight for the snapshot, sixteen for training, and the two 16-bit copies.
+        # Sixteen bytes a weight for training, and two each for its bf16 copy and the snapshot.
         needed = 20 * sum(weight.numel() for weight in encoder.parameters())
         self._refresher = Refresher(
             len(pairs.corpus),
@@ -59,6 +59,9 @@ class Windows:
         say(self._refresher.describe())
         self._snapshot = snapshot.to(backend.device).requires_grad_(False)
         self._copies = Bf16Copies(snapshot, parameter_groups(snapshot), backend.dtype)
+        for weight, role in snapshot.roles().items():
+            if role.in_block:  # The blocks read only the copy, so in bf16 that is all to keep.
+                weight.data = copy_of(weight, backend.dtype).detach()
         self._graphs = Graphs(backend)  # The refresher's stream needs a memory pool of its own.
         self._negatives = np.zeros(
             (min(s.refresh_every, s.training.steps) * s.training.batch_size, s.negatives), np.int32

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..atomic import write_json, write_text
 from ..config.settings import Settings
+from ..fitting import SCRATCH_PREFIX
 from .pages import TEMPLATES
 from .results import Summary, headline, split_names
 
@@ -25,7 +26,10 @@ def _on_hub(name: str) -> bool:
 
 def _data_name(name: str) -> str:
     *before, last = name.rpartition("the training text of ")
-    return "".join(before) + (Path(last).absolute().name if Path(last).exists() else last)
+    path = Path(last).absolute()
+    if path.parent.name.startswith(SCRATCH_PREFIX):
+        return "".join(before) + "data given in Python"
+    return "".join(before) + (path.name if path.exists() else last)
 
 
 def _start(settings: Settings, config: dict[str, Any]) -> History:

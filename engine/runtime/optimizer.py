@@ -21,6 +21,7 @@ from ..models.encoder import Encoder
 from ..models.groups import Group
 from .backend import Backend
 from .graphs import Graphs
+from .process import release_freed_memory
 from .ranks import Ranks
 from .shards import Shards
 
@@ -51,6 +52,7 @@ class FlatAdamW:
         self._weights = torch.zeros(self._layout.size, device=backend.device)
         for name, view in self._layout.views(self._weights).items():
             weights[name].data = view.copy_(weights[name].detach())
+        release_freed_memory()  # The weights have left their own.
         self.grads = torch.zeros_like(self._weights)
         for name, view in self._layout.views(self.grads).items():
             weights[name].grad = view

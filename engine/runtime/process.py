@@ -26,12 +26,18 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
 
 
-def _return_freed_memory() -> None:
+def release_freed_memory() -> None:
+    """For memory whose pieces are too small to serve what is allocated next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _restore_allocator() -> None:
     gc.collect()
     torch.cuda.empty_cache()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_BLOCK)
-        ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()
 
 
 def _restore_kernels(choice: str | None) -> None:
@@ -43,7 +49,7 @@ def _restore_kernels(choice: str | None) -> None:
 def borrowed(on_gpu: bool) -> Iterator[None]:
     """The block gets PyTorch's usual state, whatever the caller's is, and leaves the caller's as it was."""
     with ExitStack() as stack:
-        stack.callback(_return_freed_memory)
+        stack.callback(_restore_allocator)
         stack.callback(_restore_kernels, os.environ.get(_KERNELS))
         stack.callback(csv.field_size_limit, csv.field_size_limit())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -78,7 +78,8 @@ def test_the_polarity_model_predicts_as_it_is(both):
 
 def test_the_control_is_the_same_fine_tune(both, files, models, tmp_path):
     run(
-        f"--phase finetune --model {models}/bert --train {files}/train.csv --steps 1 --lr 1e-6",
+        f"--phase finetune --model {models}/bert --train {files}/train.csv --steps 1 --lr 1e-6 "
+        "--no-calibration",
         tmp_path,
     )
     assert weights(tmp_path).equal(weights(both[0] / "finetune/without-pretraining"))
@@ -108,8 +109,13 @@ def test_the_better_model_is_delivered(validation, both, files, tmp_path):
     chosen = f"--phase finetune --model {tmp_path}/word/model --train {files}/train.csv --steps 1 --lr 1e-6"
     said = run(f"{chosen} {validation.format(tmp_path)}", folder := tmp_path / "tuned")
     assert "pre-training hurt" in said and "the one without pre-training" in said
-    assert weights(folder).equal(weights(folder / "without-pretraining"))
     found = summary(folder)
+    delivered, control = (
+        np.log(engine.load(each / "model", precision="fp32").scores(TEXTS))
+        for each in (folder, folder / "without-pretraining")
+    )
+    assert_close(np.diff(delivered) * found["calibration"]["temperature"], np.diff(control))
+    assert "| word |" not in (folder / "model/README.md").read_text()
     assert (
         found["valid"]["accuracy"]
         == 1
@@ -133,7 +139,7 @@ def test_cross_validation_sees_no_label_that_it_scores(models, tmp_path):
 
 
 def test_the_folds_leave_the_model_as_it_is(files, models, tmp_path):
-    chosen = f"--phase finetune --model {models}/bert --train {files}/train.csv --steps 3"
+    chosen = f"--phase finetune --model {models}/bert --train {files}/train.csv --steps 3 --no-calibration"
     with pytest.raises(UserError, match="nothing would be scored"):
         run(f"{chosen} --folds 1", tmp_path / "a")
     for folds in (1, 2):

@@ -170,3 +170,12 @@ def test_stars_as_numbers(table):
     path = table(stars=[1, 2, 3, 4, 5] * 12)
     as_classes, as_numbers = (splits_of(train=path, problem=p) for p in ("auto", "regression"))
     assert as_classes.valid == as_numbers.valid and as_classes.digest() != as_numbers.digest()
+
+
+def test_a_long_cell_of_tags_is_never_cut(tmp_path):
+    tags = [f"Dept. {letter * 40}" for letter in "abcdefghij"]
+    rows = [f"text number {n} is here\t{'|'.join(tags[: 1 + n % 10])}" for n in range(60)]
+    (path := tmp_path / "a.tsv").write_text("\n".join(["text\tlabels", *rows]))
+    with pytest.raises(UserError, match='pass --label-column "labels"'):
+        splits_of(train=str(path))
+    assert splits_of(train=str(path), label_column="labels").labels == tags

@@ -105,7 +105,9 @@ def test_repeated_label_names_lose_no_score(folder):
 def test_a_head_is_kept_by_label_name(name, models, flags, tmp_path):
     folder = shutil.copytree(models / name, tmp_path / name)
     classifier(folder, id2label={0: "POSITIVE", 1: "other", 2: "Negative"})
-    said = run(f"{flags['finetune']} --model {folder} --lr 1e-9 --seed 2", tmp_path / "a")
+    said = run(
+        f"{flags['finetune']} --model {folder} --lr 1e-9 --seed 2 --no-calibration", tmp_path / "a"
+    )
     assert "head: kept for negative, positive; dropped for other" in said
     before = engine.load(folder, precision="fp32").scores(TEXTS)[:, [2, 0]]
     after = engine.load(tmp_path / "a/model", precision="fp32").scores(TEXTS)
@@ -114,7 +116,8 @@ def test_a_head_is_kept_by_label_name(name, models, flags, tmp_path):
     rows = (f"Text {n},{['positive', 'mixed', 'negative'][n % 3]}\n" for n in range(12))
     (three := tmp_path / "three.csv").write_text("text,label\n" + "".join(rows))
     said = run(
-        f"{flags['finetune']} --model {tmp_path}/a/model --lr 1e-9 --train {three}", tmp_path / "b"
+        f"{flags['finetune']} --model {tmp_path}/a/model --lr 1e-9 --no-calibration --train {three}",
+        tmp_path / "b",
     )
     grown = engine.load(tmp_path / "b/model", precision="fp32").scores(TEXTS)[:, 1:]
     assert "new for mixed" in said

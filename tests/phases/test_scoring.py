@@ -1,5 +1,6 @@
 """How texts are batched for scoring, and how close calls are scored again."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -7,11 +8,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.data.ragged import Ragged, by_token_budget
 from engine.inference.scoring import scores_of
+from engine.inference.torch_model import TorchModel
+from engine.models.pretrained import Pretrained
+from engine.runtime.graphs import Graphs
 from engine.tasks import SingleLabel
 
 from ..recorded_graphs import GpuShaped
@@ -44,3 +49,17 @@ def test_a_gpu_scores_close_calls_in_tf32_and_restores_the_setting(setting, requ
     )
     assert seen == [(torch.bfloat16, setting, 32_768)] * 2 + [(torch.float32, "tf32", 32_768)] * 2
     assert matmul.fp32_precision == setting
+
+
+@pytest.mark.parametrize("name", ["bert", "modernbert"])
+def test_predictions_replay_graphs(name, graphed, models, tmp_path):
+    hf.AutoModelForSequenceClassification.from_pretrained(models / name).save_pretrained(tmp_path)
+    hf.AutoTokenizer.from_pretrained(models / name).save_pretrained(tmp_path)
+    replayed, eager = (
+        TorchModel(Pretrained.open(str(tmp_path)), replace(graphed, graphs=graphs))
+        for graphs in (True, False)
+    )
+    before = Graphs.captures
+    for texts in (["a good film"], ["so bad", "the story is not funny"], ["a"], ["so bad"]):
+        assert np.array_equal(replayed.scores(texts), eager.scores(texts))
+    assert 1 <= Graphs.captures - before <= 2  # The second is for close calls.

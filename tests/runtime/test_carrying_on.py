@@ -22,7 +22,7 @@ def test_it_goes_on_from_the_end_and_keeps_the_model_meanwhile(phase, flags, tmp
     end, logged, model = summary(whole)["steps"], metrics(whole), snapshot(stopped / "model")
     assert f"resuming from step {end}" in run(longer, whole)
     assert summary(whole)["steps"] == len(metrics(whole)) > end and metrics(whole)[:end] == logged
-    assert f"{summary(whole)['steps']} steps" in (whole / "model/README.md").read_text()
+    assert f"| {summary(whole)['steps']} |" in (whole / "model/README.md").read_text()
     assert "already finished" in run(longer, whole)
     with pytest.raises(UserError, match="holds another run"):
         run(short, whole)
