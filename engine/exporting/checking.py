@@ -12,7 +12,7 @@ from .int8 import SWITCHES
 from .sample import Sample
 
 _MOST_CHANGED, _MOST_COST = 0.02, 0.005
-_TOKENS_TO_RANK = 1024
+_TOKENS_TO_RANK = 256  # They go through the model once for each weight.
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Checker:
     def by_harm(self, switchable: Sessions, weights: list[str]) -> list[str]:
         """The weights, with the one first that moves the logits most when it alone is in int8."""
         texts, outputs = self._sample.texts, self._task.outputs
-        rows = np.random.default_rng(0).permutation(len(texts))
-        some = texts.take(rows[: max((texts.lengths[rows].cumsum() < _TOKENS_TO_RANK).sum(), 8)])
+        rows = np.argsort(np.abs(texts.lengths - _TOKENS_TO_RANK // 8), kind="stable")
+        some = texts.take(rows[: 1 + (texts.lengths[rows].cumsum() < _TOKENS_TO_RANK).sum()])
         exact, *others = (
             switchable.logits(some, outputs, **{SWITCHES: np.arange(len(weights)) == number})
             for number in range(-1, len(weights))

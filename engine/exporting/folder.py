@@ -74,6 +74,7 @@ class _Trials:
             if check.close_enough:
                 return check, weights[:spared]
             if not spared:
+                self._say("that is too far off, so each weight is tried by itself")
                 weights = self._checker.by_harm(
                     self._sessions(int8.switchable(model, weights)), weights
                 )

@@ -17,20 +17,21 @@ from ..data.files.tables import read_table
 from ..data.labelled.columns import aspect_column, text_column
 from ..data.labelled.examples import Example
 from ..data.labelled.splits import load_splits
+from ..data.ragged import Ragged
 from ..data.rules import RULES
-from ..data.tokenizer import Encoded
 from ..errors import UserError
 from ..inference.commands import labelled_for
 from ..inference.model import Model
 from ..runtime.run_folder import RunFolder
 
 _MOST_TEXTS = 2000
+_MOST_TOKENS, _LEAST_TEXTS = 100_000, 200  # Of long texts it takes fewer.
 
 
 @dataclass
 class Sample:
     name: str
-    texts: Encoded
+    texts: Ragged
     labels: list[str] | None
 
 
@@ -42,7 +43,7 @@ def _some(examples: Iterable[Example]) -> list[Example]:
             kept.append(example)
         elif (place := draws.integers(seen + 1)) < _MOST_TEXTS:
             kept[place] = example
-    return kept
+    return [kept[place] for place in draws.permutation(len(kept))]
 
 
 def _unlabelled(path: str, reading: Reading) -> Iterable[Example]:
@@ -105,4 +106,6 @@ def sample_for(model: Model, valid: str | None, data: str | None, reading: Readi
     aspects = [example.aspect for example in examples if example.aspect is not None] or None
     model.check_aspects(aspects is not None)
     texts = model.encode([example.text for example in examples], aspects)
-    return Sample(name, texts, [example.label for example in examples] if labelled else None)
+    count = min(max(int((texts.lengths.cumsum() <= _MOST_TOKENS).sum()), _LEAST_TEXTS), len(texts))
+    kept, labels = texts.take(np.arange(count)), [example.label for example in examples[:count]]
+    return Sample(name, kept, labels if labelled else None)

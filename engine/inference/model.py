@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..data.fit import vocabulary_misfit
+from ..data.ragged import Ragged
 from ..data.tokenizer import Encoded, Tokenizer
 from ..errors import UserError
 from ..models.inputs import Inputs
@@ -57,7 +58,7 @@ class Model(ABC):
         """How the model runs, as a command says it."""
 
     @abstractmethod
-    def score_tokens(self, texts: Encoded) -> np.ndarray:
+    def score_tokens(self, texts: Ragged) -> np.ndarray:
         """As `scores`, for texts from `encode`."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ import onnxruntime
 from .. import checksums
 from ..config.topics import Compute
 from ..data.ragged import Arrays, Ragged
-from ..data.tokenizer import Encoded, Tokenizer
+from ..data.tokenizer import Tokenizer
 from ..errors import UserError, check_format, first_line
 from ..models.config import Config
 from ..models.inputs import EXPORT_RECORD, Inputs
@@ -146,7 +146,7 @@ class OnnxModel(Model):
         threads = self._sessions.threads
         return f"path: ONNX Runtime, device: cpu ({threads} threads), precision: {self._precision}"
 
-    def score_tokens(self, texts: Encoded) -> np.ndarray:
+    def score_tokens(self, texts: Ragged) -> np.ndarray:
         return self.task.scores(self._sessions.logits(texts, self.task.outputs))
 
     def _only_scores(self, wanted: str) -> UserError:

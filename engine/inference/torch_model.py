@@ -13,7 +13,7 @@ import torch
 
 from sentiwsp_kernels.products import keep_packed
 
-from ..data.tokenizer import Encoded
+from ..data.ragged import Ragged
 from ..errors import UserError
 from ..models.classifiers import has_sequence_head, inputs_of, load_classifier
 from ..models.copies import Bf16Copies
@@ -64,7 +64,7 @@ class TorchModel(Model):
         with self._lock, torch.cuda.device(self.backend.device), torch.cuda.stream(self._stream):
             yield
 
-    def score_tokens(self, texts: Encoded) -> np.ndarray:
+    def score_tokens(self, texts: Ragged) -> np.ndarray:
         task = self.task
         assert self._scorer is not None
         with self._using_graphs():
