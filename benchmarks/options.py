@@ -82,7 +82,11 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         help="of the products, for every contender",
     )
     add = parser.add_argument_group("quality").add_argument
-    add("--model", metavar="ID_OR_DIR", help="the model to start from (the preset's)")
+    add(
+        "--model",
+        metavar="ID_OR_DIR",
+        help="the model to start from, in predict too (the preset's)",
+    )
     add("--config", metavar="FILE.toml", help="training settings, in a table for each phase")
     add(
         "--task-folder",

@@ -106,6 +106,10 @@ def _paths_read(settings: Settings) -> list[str]:
     return [path for path in paths if isinstance(path, str)]
 
 
+def _is_shorter(finished: Summary | None, phase: Phase) -> bool:
+    return finished is not None and finished["steps"] < phase.steps
+
+
 def _begin(
     phase: Phase, folders: list[tuple[RunFolder, Settings]], overwrite: bool, after: list[Settings]
 ) -> Summary | None:
@@ -116,7 +120,7 @@ def _begin(
     for each, _ in reversed(folders) if overwrite else ():
         each.clear()
     finished = folder.summary()
-    if longer := bool(finished and finished["steps"] < phase.steps):
+    if longer := _is_shorter(finished, phase):
         check_nothing_follows(phase.settings, after)
     # By default a control trains for longer than its run, and stays so while that catches up.
     may_differ = longer or bool(finished and phase.settings.is_control)
@@ -169,7 +173,7 @@ def _run(
     folders = [(folder, settings), *((RunFolder(each.run.output), each) for each in later)]
     try:
         finished = ranks.on_writer(partial(_begin, phase, folders, overwrite, after))
-        if finished and finished["steps"] >= phase.steps:
+        if finished and not _is_shorter(finished, phase):
             say(f"{folder.path} is already finished; pass --overwrite to train it again")
             return settings, finished
         if finished:

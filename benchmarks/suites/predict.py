@@ -13,6 +13,7 @@ import torch
 
 import engine
 from engine.data.labelled.examples import Example
+from engine.inference.commands import note
 from engine.runtime.backend import Backend
 
 from ..classifiers import Classifiers, Trained, Untrained
@@ -113,7 +114,10 @@ def plan(load: Workload) -> Plan:
     }
     for texts, size in sizes.items():
         yield f"{made.name}, {texts}", partial(_pytorch_case, made, *size)
-    if load.on_gpu or options.quick or not find_spec("onnxscript"):
+    if load.on_gpu or options.quick:
+        return
+    if not find_spec("onnxscript"):
+        note("predict: the exports are left out, since the extra [onnx] is not installed")
         return
     for texts, size in sizes.items():
         yield f"int8 export of {made.name}, {texts}", partial(_export_case, made, *size)

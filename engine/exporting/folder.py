@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ..inference.onnx_model import FORMAT, GRAPH, WEIGHTS, Sessions, checksum_of
 from ..inference.torch_model import TorchModel
 from ..models.inputs import EXPORT_RECORD, is_export
 from ..models.pretrained import Pretrained
+from ..reporting.card import stored_history
 from ..reporting.pages import TEMPLATES
 from . import int8
 from .checking import Check, Checker
@@ -102,7 +104,7 @@ def _write_beside(
     write_json(folder / "config.json", config | original.task.config())
     card = TEMPLATES.get_template("export.md.jinja").render(
         record=record,
-        history=config.get("sentiwsp", {}).get("history"),
+        history=stored_history(config),
         problem=original.task.problem,
     )
     write_text(folder / "README.md", card)
@@ -138,8 +140,8 @@ def export(
         _write_beside(staged, source, original, record)
         if target.exists():  # It may hold other files of the user's, which stay.
             for name in _FILES:
-                (staged / name).replace(target / name)
+                shutil.move(staged / name, target / name)  # It may be on another disk.
         else:
             staged.rename(target)
     size = sum((target / name).stat().st_size for name in _FILES)
-    say(f"done: {output}, {size / 2**20:,.0f} MiB")
+    say(f"done: {output}, {size / 2**20:,.1f} MiB")

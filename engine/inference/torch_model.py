@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -58,10 +58,14 @@ class TorchModel(Model):
     @contextmanager
     def _using_graphs(self) -> Iterator[None]:
         """Graphs have one set of buffers, and can't be captured on the default stream."""
-        if self._stream is None:
-            yield
-            return
-        with self._lock, torch.cuda.device(self.backend.device), torch.cuda.stream(self._stream):
+        with ExitStack() as stack:
+            if self.backend.graphs:
+                stack.enter_context(self._lock)
+                # Buffers that were made in inference mode could not be filled outside it.
+                stack.enter_context(torch.inference_mode(False))
+            if self._stream is not None:
+                stack.enter_context(torch.cuda.device(self.backend.device))
+                stack.enter_context(torch.cuda.stream(self._stream))
             yield
 
     def score_tokens(self, texts: Ragged) -> np.ndarray:

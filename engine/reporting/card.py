@@ -29,13 +29,21 @@ def _data_name(name: str) -> str:
     path = Path(last).absolute()
     if path.parent.name.startswith(SCRATCH_PREFIX):
         return "".join(before) + "data given in Python"
-    return "".join(before) + (path.name if path.exists() else last)
+    return "".join(before) + (path.name if path.exists() or Path(last).is_absolute() else last)
+
+
+def stored_history(config: dict[str, Any]) -> History | None:
+    """One that has been edited into another shape counts as none."""
+    history = config.get("sentiwsp", {}).get("history")
+    phases = history.get("phases") if isinstance(history, dict) else None
+    usable = isinstance(phases, list) and all(isinstance(each, dict) for each in phases)
+    return dict(history) if usable else None
 
 
 def _start(settings: Settings, config: dict[str, Any]) -> History:
     """`config` is that of the model that the run began with."""
-    earlier, start = config.get("sentiwsp", {}).get("history"), settings.start
-    if isinstance(earlier, dict) and isinstance(earlier.get("phases"), list):
+    earlier, start = stored_history(config), settings.start
+    if earlier is not None:
         return earlier
     if start.from_scratch or config["model_type"].startswith("sentiwsp"):
         return {"base_model": None, "phases": []}
@@ -58,7 +66,7 @@ def history_of(
         "signal": summary.get("signal"),
         "steps": summary["steps"],
         "batch_size": training.batch_size,
-        "lr": training.lr,
+        "lr": float(f"{training.lr:.3g}"),
     }
     if teacher := getattr(settings, "teacher", None):
         phase["signal"] = f"the teacher {teacher}" if _on_hub(teacher) else "a local teacher"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _SCALES = (0.05, 4.0)
+_MOST_CELLS = 5_000_000  # Texts times labels. Of more, the fit takes a sample.
 _EDGES = (0, 0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 1)
 
 
@@ -32,6 +33,8 @@ def sigmoid_line(targets: np.ndarray, logits: np.ndarray) -> tuple[float, np.nda
     from scipy.optimize import minimize
     from scipy.special import expit
 
+    step = targets.size // _MOST_CELLS + 1
+    targets, logits = targets[::step], logits[::step]
     present, absent = targets.sum(0), (~targets).sum(0)
     wanted = np.where(targets, (present + 1) / (present + 2), 1 / (absent + 2))
 

@@ -1,6 +1,7 @@
 """That the benchmarks compare like with like and report honestly. Nothing here asserts a time."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from benchmarks.measure import ENGINE, PADDED, STOCK, Case, Runner, measure
 from benchmarks.options import SPEED, parse_options
 from benchmarks.tasks import find_tasks, splits_of, write_corpus
 from benchmarks.workload import Workload
+from engine.config.presets import PRESETS
 from engine.config.topics import Compute
 from engine.data.files.opening import ASSETS
 from engine.errors import UserError
@@ -234,3 +236,12 @@ def test_each_domain_of_a_table_is_a_task(tmp_path):
     toys = splits_of(tasks["shop-toys"])
     assert list(tasks) == ["mr", "shop-books", "shop-toys"] and len(toys.test) == 10
     assert len(toys.train + toys.valid) == 30 and all("toys" in each.text for each in toys.train)
+
+
+@pytest.mark.slow
+def test_exports_and_a_student_are_timed_on_trained_weights(models, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(models / "bert", PRESETS["tiny"].discriminator)
+    main(["predict", f"--model={models}/bert", "--device=cpu"])
+    printed = capsys.readouterr().out
+    assert "plain int8" in printed and printed.count("% right") == 4 and "not run" not in printed

@@ -1,12 +1,15 @@
-"""Runs the README's commands, and the Python in every page, on small stand-ins for their inputs."""
+"""Runs the commands of the README and the walkthrough, and every page's Python, on small stand-ins."""
 
 import importlib
+import inspect
 import re
 import shlex
 import shutil
 import subprocess
 
+import sentiwsp_kernels
 from benchmarks.options import parse_options
+from engine.config.presets import PRESETS
 
 from ..support import ROOT
 
@@ -22,8 +25,10 @@ def test_commands_and_snippets(models, reviews, tmp_path, monkeypatch, capsys):
     for name in ("reviews.csv", "unlabelled.csv"):
         shutil.copy(reviews, name)
     # A folder takes the place of the id of its name.
-    shutil.copytree(models / "bert", "sentence-transformers/all-MiniLM-L6-v2")
-    for line in "".join(blocks(PAGES[0], "sh")).replace("\\\n", "").splitlines():
+    for preset in ("tiny", "mini"):
+        shutil.copytree(models / "bert", PRESETS[preset].discriminator)
+    commands = blocks(PAGES[0], "sh") + blocks(ROOT / "docs/walkthrough.md", "sh")
+    for line in "".join(commands).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True)
@@ -43,3 +48,19 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).is_file(), f"{page.name}: {target}"
+
+
+def test_each_signature_of_an_op_can_be_called_as_it_is_shown():
+    page, checked = (ROOT / "docs/ops.md").read_text("utf-8"), set()
+    for name, shown in re.findall(r"`(\w+)(\([^`]*\))`", page):
+        if name in sentiwsp_kernels.__all__:
+            real = inspect.signature(getattr(sentiwsp_kernels, name)).parameters
+            documented = inspect.signature(eval(f"lambda {shown[1:-1]}: None")).parameters
+            for place, each in enumerate(documented.values()):
+                assert (each.kind, each.default) == (
+                    real[each.name].kind,
+                    real[each.name].default,
+                ), name
+                assert each.kind == each.KEYWORD_ONLY or list(real)[place] == each.name
+            checked.add(name)
+    assert checked == {name for name in sentiwsp_kernels.__all__ if name.islower()}

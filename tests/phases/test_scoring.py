@@ -60,6 +60,8 @@ def test_predictions_replay_graphs(name, graphed, models, tmp_path):
         for graphs in (True, False)
     )
     before = Graphs.captures
+    with torch.inference_mode():
+        replayed.scores(["a film"])
     for texts in (["a good film"], ["so bad", "the story is not funny"], ["a"], ["so bad"]):
         assert np.array_equal(replayed.scores(texts), eager.scores(texts))
     assert 1 <= Graphs.captures - before <= 2  # The second is for close calls.

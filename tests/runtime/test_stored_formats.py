@@ -113,3 +113,10 @@ def test_an_earlier_run_resumes_beside_a_stray_weights_file(stored, tmp_path):
     record["inputs"] |= {"model": both, "generator": both}
     (folder / "run.json").write_text(json.dumps(record))
     assert "already finished" in run(f"--config {folder}/config.toml", folder)
+
+
+def test_an_export_gives_its_scores():
+    """It is v1's classifier in int8, at the first version of that format."""
+    expected = json.loads((ROOT / "tests/stored/v1/scores.json").read_text())
+    scores = engine.load(ROOT / "tests/stored/export-v1").scores(list(expected))
+    assert_close(scores, list(expected.values()), 1e-2)

@@ -15,7 +15,7 @@ from .cells import as_text
 from .headers import filled, roles_named
 from .opening import MAX_WHOLE_FILE, Reading, whole
 
-_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f]|005F)_")  # Excel stores CR as _x000D_.
+_ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # Excel stores CR as _x000D_.
 
 
 def first_rows(sheet: Any) -> list[list[str]]:
