@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime has no build for Python 3.15, which is why .python-version names 3.14.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # FAISS's GPU wheel is for x86-64 Linux. It serves CPU runs too, so once installed it stays.
 # On a login node that has no GPU, pass FAISS=gpu.
@@ -21,21 +22,21 @@ lint: setup .venv/dev-ready
 # A CPU build of torch asks for no Triton and no CUDA libraries, which hides conflicts with them.
 # This resolves the pins and the extras against PyPI's build, as a GPU machine would.
 pins: .venv/dev-ready
-	for python in 3.11 3.12 3.13; do for faiss in cpu gpu; do \
+	for faiss in cpu gpu; do \
 	  $(BIN)/uv pip compile -q --system-certs --python-platform x86_64-manylinux_2_28 \
-	    --python-version $$python --extra $$faiss pyproject.toml requirements.txt \
+	    --extra $$faiss pyproject.toml requirements.txt \
 	    requirements-$$faiss.txt requirements-dev.txt >/dev/null || exit; \
-	done; done
+	done
 
 # This installs nothing, so it needs no network. Without a .venv it takes the machine's packages.
 gpu-check:
-	$(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(ARGS)
+	$(if $(wildcard .venv/ready),$(BIN)/python,python3) scripts/gpu_check.py $(ARGS)
 
 setup: .venv/faiss-$(FAISS)
 
 # torch goes first, so that no other package's range picks a different build of it.
-.venv/ready: requirements.txt pyproject.toml setup.py $(wildcard csrc/*.*)
-	$(PYTHON) -m venv .venv
+.venv/ready: .python-version requirements.txt pyproject.toml setup.py $(wildcard csrc/*.*)
+	$(BIN)/python -V 2>/dev/null | grep -qF "$$($(PYTHON) -V)" || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install -q $(shell grep '^torch==' requirements.txt)
 	$(BIN)/pip install -q -r requirements.txt
 	$(BIN)/pip install -q --no-deps -e .

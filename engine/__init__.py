@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from .errors import UserError
 from .fitting import fit
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from .inference.model import Model
 
 __all__ = ["UserError", "accelerate", "fit", "load"]
-_Module = TypeVar("_Module")
 
 # A checkout keeps the ops in a folder of their own. This lets it run without being installed.
 _OPS = Path(__file__).parents[1] / "kernels"
@@ -37,7 +36,7 @@ def load(
     return open_model(fspath(folder), compute, revision)
 
 
-def accelerate(model: _Module) -> _Module:
+def accelerate[Module](model: Module) -> Module:
     """Gives a `transformers` model, or each one inside a module, our encoder's layers, in place.
 
     It keeps its class and its parameters. What those layers can't do runs the stock way, with one

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def batched_by_size(
+def batched_by_size[T](
     items: Iterable[T], size_of: Callable[[T], int], limit: int
 ) -> Iterator[list[T]]:
     """A batch ends with the item that brings it to `limit`. The last batch may be empty."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from ..errors import UserError
 from .presets import PRESETS, Preset, preset_for_width
@@ -170,15 +170,12 @@ class Settings(ABC):
         """The `Phase` that trains the `Pretrained` model `source` on what `read_data` gave."""
 
 
-S = TypeVar("S", bound=Settings)
-
-
 def rough_length(texts: Sequence[str]) -> float:
     """The mean number of tokens, for English."""
     return sum(min(len(text), 2000) for text in texts) / max(len(texts), 1) / 4 + 2
 
 
-def resolve(request: S, model: ModelFacts, data: DataFacts | None = None) -> S:
+def resolve[S: Settings](request: S, model: ModelFacts, data: DataFacts | None = None) -> S:
     """The settings in force. Without `data`, they are just complete enough to read the data."""
     settings = request.changed(model_facts=model).with_defaults(**model.defaults)
     if model.pretrains:  # The presets are for encoders.

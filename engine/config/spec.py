@@ -11,11 +11,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from ..errors import UserError
 
-T = TypeVar("T")
 AUTO: Any = None  # The default follows from the model or the data, and `resolve` fills it in.
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "some text"}
 
@@ -121,7 +120,7 @@ def flat_values(group: Any) -> dict[str, Any]:
     return values
 
 
-def with_values(group: T, values: Mapping[str, Any]) -> T:
+def with_values[T](group: T, values: Mapping[str, Any]) -> T:
     """A copy with those of `values` that it or its topics have a field for."""
     changes = {}
     for each in fields(group):  # type: ignore[arg-type]

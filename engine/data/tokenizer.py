@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tokenizers
 
@@ -20,7 +20,6 @@ from ..errors import UserError, first_line
 from .files.opening import ASSETS
 from .ragged import Ragged
 
-T = TypeVar("T")
 FILES = ("tokenizer.json", "tokenizer_config.json")
 _INPUTS = ["input_ids", "attention_mask"]
 _ROLES = ("cls", "sep", "mask", "pad", "unk")
@@ -160,7 +159,7 @@ class Tokenizer:
         cls, sep = self.special("cls"), self.special("sep")
         return ([], [sep, cls]) if self.cls_last else ([cls], [sep])
 
-    def unframed(self, tokens: Sequence[T]) -> Sequence[T]:
+    def unframed[T](self, tokens: Sequence[T]) -> Sequence[T]:
         """A sequence without its special tokens."""
         return tokens[:-2] if self.cls_last else tokens[1:-1]
 

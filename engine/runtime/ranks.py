@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import Interrupted, UserError, first_line
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -73,7 +71,7 @@ class Ranks:
             list(flags) if self.size == 1 else self.sum(torch.tensor(flags).int()).bool().tolist()
         )
 
-    def on_writer(self, work: Callable[[], T]) -> T:
+    def on_writer[T](self, work: Callable[[], T]) -> T:
         """Runs `work` on one rank. Every rank gets its result, or its error."""
         if self.size == 1:
             return work()

@@ -121,7 +121,8 @@ def _gradient(
         total = (total - unit * along[:, None]) * inverse
     tl.store(d_mine + at, total * scale, inside[:, None] & real)
     if d_temperature is not None:
-        tl.store(d_temperature + rows, -along * scale * scale, inside & (tl.program_id(1) == 0))
+        ends = tl.where(tl.program_id(1) == 0, my_count, 0)  # Only the first slice writes it.
+        tl.store(d_temperature + rows, -along * scale * scale, rows < ends)
 
 
 @jit

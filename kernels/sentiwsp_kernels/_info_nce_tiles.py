@@ -86,8 +86,10 @@ def _score_kernel(
     s *= inverse_temperature(temperature, fixed)
     if NORMS:
         of_query, of_candidate = inverse_length(query_squares), inverse_length(candidate_squares)
-        tl.store(query_inverse + rows, of_query, inside & (tile == 0))
-        tl.store(candidate_inverse + columns, of_candidate, (columns < pool) & (row_tile == 0))
+        if tile == 0:
+            tl.store(query_inverse + rows, of_query, inside)
+        if row_tile == 0:
+            tl.store(candidate_inverse + columns, of_candidate, columns < pool)
         s *= of_query[:, None] * of_candidate[None, :]
     elif query_inverse is not None:
         s *= tl.load(query_inverse + i)[:, None] * tl.load(candidate_inverse + j)[None, :]
@@ -146,6 +148,7 @@ def score_tiles(
         DEPTH=128 // queries.element_size(),
         num_warps=8 if large else 4,
         num_stages=3,
+        maxnreg=255,  # Left to choose, the assembler spills a few values to fit more programs.
     )
     if predictions is not None and count:
         peaks, places = best

@@ -35,6 +35,7 @@ def program(folder, name, script):
 )
 def test_make_installs_the_faiss_that_fits(machine, has_gpu, installed, faiss, tmp_path):
     for file in [
+        ROOT / ".python-version",
         ROOT / "Makefile",
         ROOT / "pyproject.toml",
         ROOT / "setup.py",

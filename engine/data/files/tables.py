@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ...errors import UserError
 from .arrow import arrow_rows, class_names
@@ -24,7 +24,6 @@ from .opening import STDIN, Reading, suffix
 from .semeval import semeval_rows
 
 Row = dict[str, Any]
-T = TypeVar("T")
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2**22
 _UNREADABLE = {
     **dict.fromkeys(
@@ -69,7 +68,7 @@ class Table:
         return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _sampled(
+def _sampled[T](
     items: Iterable[T], cells_of: Callable[[T], Iterable[Any]]
 ) -> tuple[list[T], Iterator[T]]:
     """The first items, and the rest."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -26,11 +26,11 @@ from .vectors import (
 )
 
 # A kernel's annotations say how each tensor reaches it. All but the first can be indexed.
-Floats: TypeAlias = Any  # An address and its number in `DTYPES`, so one build serves every dtype.
-Float32s: TypeAlias = Any
-Int32s: TypeAlias = Any
-Int64s: TypeAlias = Any
-Bools: TypeAlias = Any
+type Floats = Any  # An address and its number in `DTYPES`, so one build serves every dtype.
+type Float32s = Any
+type Int32s = Any
+type Int64s = Any
+type Bools = Any
 DTYPES = {torch.bfloat16: 1, torch.float32: 2, torch.float16: 3}  # 0 stands for None.
 
 _SHORT = ir.IntType(16)

@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -29,7 +29,7 @@ _, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()  # What Numba
 LANES = 32 if "+avx512f" in FEATURES else 16  # Two registers, whose instructions then overlap.
 LOG2_E = 1 / math.log(2)
 
-Vector: TypeAlias = Any
+type Vector = Any
 
 jit = register_jitable(error_model="numpy", no_cfunc_wrapper=True)
 inline = register_jitable(error_model="numpy", no_cfunc_wrapper=True, forceinline=True)
