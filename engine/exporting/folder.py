@@ -67,8 +67,11 @@ class _Trials:
             )
         return check
 
-    def in_int8(self, model: onnx.ModelProto) -> tuple[Check, list[str]]:
-        """Keeps ever more weights in float until the check passes, and returns their names."""
+    def in_int8(self, model: onnx.ModelProto) -> tuple[Check, list[str]] | None:
+        """Keeps ever more weights in float until the check passes, and returns their names.
+
+        If it never does, the folder is left with the model in float.
+        """
         weights, spared = int8.quantisable(model), 0
         while spared < len(weights):
             check = self._checker.check(self._sessions(int8.quantised(model, weights[spared:])))
@@ -82,7 +85,8 @@ class _Trials:
                 )
             spared = max(spared + 1, min(2 * spared, spared + len(weights) // 4))
         self._say("warning: int8 changes too much wherever it is used, so the export is in fp32")
-        return self.in_float(model), weights
+        _save(model, self._folder)
+        return None
 
 
 def _write_tokenizer(folder: Path, source: Pretrained, max_length: int) -> None:
@@ -122,17 +126,16 @@ def export(
     with scratch_folder(target) as staged:
         say(f"checking against the original on {sample.name}")
         trials = _Trials(staged, original, sample, say)
-        check, spared = trials.in_float(model), list[str]()
+        check = trials.in_float(model)
         say(f"fp32: {check}")
-        if quantise:
-            check, spared = trials.in_int8(model)
-            quantise = len(spared) < len(int8.quantisable(model))
-        if spared and quantise:
+        quantised = trials.in_int8(model) if quantise else None
+        check, spared = quantised or (check, [])
+        if spared:
             say(f"kept in float: {', '.join(spared)}")
         record = {
             "format": FORMAT,
-            "precision": "int8" if quantise else "fp32",
-            "kept_in_float": spared if quantise else [],
+            "precision": "int8" if quantised else "fp32",
+            "kept_in_float": spared,
             "inputs": asdict(inputs),
             "check": {"on": sample.name, "result": str(check)} | asdict(check),
             "checksum": checksum_of(staged),

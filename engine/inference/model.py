@@ -92,7 +92,7 @@ class Model(ABC):
         return ([cut] if self.tally["cut"] else []) + ([f"warning: {misfit}"] if misfit else [])
 
     def check_aspects(self, given: bool) -> None:
-        if self.task and self.inputs.aspects not in (None, given):
+        if self.inputs.aspects not in (None, given):
             raise UserError(
                 f"{self.name} was trained {'with' if self.inputs.aspects else 'without'} "
                 "an aspect for each text, and needs the same now."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +15,9 @@ from .. import checksums
 from ..config.topics import Compute
 from ..data.ragged import Arrays, Ragged
 from ..data.tokenizer import Tokenizer
-from ..errors import UserError, check_format, first_line
+from ..errors import UserError, check_format
 from ..models.config import Config
-from ..models.inputs import EXPORT_RECORD, Inputs
+from ..models.inputs import EXPORT_RECORD, Inputs, json_object
 from ..tasks import Task, task_of
 from .explaining import Words
 from .model import Model
@@ -92,28 +91,21 @@ class Sessions:
         return result
 
 
-def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{path} can't be read: {first_line(error)}") from None
-
-
 def checksum_of(folder: Path) -> str:
     return checksums.of_files([folder / GRAPH, folder / WEIGHTS])
 
 
 class OnnxModel(Model):
     def __init__(
-        self, name: str, tokenizer: Tokenizer, inputs: Inputs, task: Task, int8: bool
+        self, name: str, tokenizer: Tokenizer, inputs: Inputs, task: Task, precision: str
     ) -> None:
         super().__init__(name, tokenizer, inputs, task)
         self._sessions = Sessions(Path(name, GRAPH).absolute(), tokenizer.last_type)
-        self._precision = "int8" if int8 else "fp32"
+        self._precision = precision
 
     @classmethod
     def open(cls, name: str, compute: Compute, revision: str | None = None) -> OnnxModel:
-        folder, record = Path(name), _json_object(Path(name, EXPORT_RECORD))
+        folder, record = Path(name), json_object(Path(name, EXPORT_RECORD))
         check_format(name, record.get("format"), FORMAT)
         asked = {
             "--device": compute.device not in ("auto", "cpu"),
@@ -131,16 +123,14 @@ class OnnxModel(Model):
             raise UserError(
                 f"The {GRAPH} or {WEIGHTS} of {name} is missing or damaged. Copy or export it again."
             )
-        config = Config(name, _json_object(folder / "config.json"))
+        config = Config(name, json_object(folder / "config.json"))
         try:
-            inputs = Inputs(**record["inputs"])
+            inputs, precision = Inputs(**record["inputs"]), record["precision"]
         except (KeyError, TypeError):
             raise UserError(
                 f"{folder / EXPORT_RECORD} is damaged. Export the model again."
             ) from None
-        return cls(
-            name, Tokenizer.read(folder), inputs, task_of(config), record.get("precision") == "int8"
-        )
+        return cls(name, Tokenizer.read(folder), inputs, task_of(config), precision)
 
     def describe(self) -> str:
         threads = self._sessions.threads

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from ..data import tokenizer as tokenizer_files
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError, check_format, first_line
 from ..tensor_files import Damaged, read_tensors, write_tensors
-from .inputs import is_export
+from .inputs import HUB_ID, is_export, json_object
 from .pooling import Pooling
 
 FORMAT = 1
@@ -77,11 +76,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str], all_needed: boo
         if revision is not None:
             raise UserError(f"{name} is a folder, and --revision is for a model on the Hub.")
         return path
-    if (
-        path.exists()
-        or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-        or (path.parent.name and path.parent.is_dir())
-    ):
+    if path.exists() or not HUB_ID.fullmatch(name) or (path.parent.name and path.parent.is_dir()):
         raise UserError(f"{name} is not a folder. Name a model's folder or a Hugging Face id.")
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
@@ -110,12 +105,10 @@ def read_config(name: str, revision: str | None = None) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         hint = f" Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise UserError(f"{name} has no config.json, so it is not a model.{hint}")
-    try:
-        config = dict(json.loads((folder / "config.json").read_bytes()))
-        version = config.get("sentiwsp", {}).get("format", FORMAT)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"The config.json of {name} can't be read: {first_line(error)}") from None
-    check_format(name, version, FORMAT)
+    config = json_object(folder / "config.json")
+    if not isinstance(ours := config.get("sentiwsp", {}), dict):
+        raise UserError(f'The config.json of {name} can\'t be read: "sentiwsp" is not an object.')
+    check_format(name, ours.get("format", FORMAT), FORMAT)
     return config
 
 

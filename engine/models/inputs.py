@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, first_line
 
 EXPORT_RECORD = "sentiwsp_export.json"
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 @dataclass(frozen=True)
@@ -20,3 +26,10 @@ class Inputs:
 def is_export(name: str) -> bool:
     """Whether `python -m engine.export` wrote the folder."""
     return Path(name, EXPORT_RECORD).is_file()
+
+
+def json_object(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path} can't be read: {first_line(error)}") from None

@@ -6,22 +6,21 @@ Both travel with the model, so they hold no folder of the user's machine and non
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from ..atomic import write_json, write_text
 from ..config.settings import Settings
 from ..fitting import SCRATCH_PREFIX
+from ..models.inputs import HUB_ID
 from .pages import TEMPLATES
 from .results import Summary, headline, split_names
 
 History = dict[str, Any]  # "base_model", which is None for random weights, and a list of "phases".
-_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def _on_hub(name: str) -> bool:
-    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
+    return bool(HUB_ID.fullmatch(name)) and not Path(name).exists()
 
 
 def _data_name(name: str) -> str:
@@ -92,7 +91,7 @@ def _metadata(settings: Settings, summary: Summary, history: History, in_transfo
     card = ModelCardData(
         library_name="transformers" if in_transformers else None,
         pipeline_tag="text-classification" if "labels" in summary else "feature-extraction",
-        base_model=base if base and _HUB_ID.fullmatch(str(base)) else None,
+        base_model=base if base and HUB_ID.fullmatch(str(base)) else None,
         tags=["sentiwsp", "sentiment"],
         model_name=settings.title,
         eval_results=results or None,

@@ -33,10 +33,9 @@ def _onednn(x: Tensor, columns: int) -> Any:
     return _onednn_for(x.dtype) if suits else None
 
 
-def keep_packed(weight: Tensor) -> None:
-    """For a weight that will not change again. On a CPU, `linear` then no longer packs it each time."""
-    if onednn := weight.is_cpu and form_for(weight.device) == "numba" and _onednn_for(weight.dtype):
-        onednn.keep_packed(weight)
+def keep_packed(weight: Any) -> None:
+    """For a weight that will not change again. On a CPU, `linear` then packs it only once."""
+    weight.packed = None
 
 
 def linear(

@@ -179,3 +179,4 @@ def test_a_long_cell_of_tags_is_never_cut(tmp_path):
     with pytest.raises(UserError, match='pass --label-column "labels"'):
         splits_of(train=str(path))
     assert splits_of(train=str(path), label_column="labels").labels == tags
+    assert splits_of(train=str(path), label_column="1").labels == tags

@@ -64,12 +64,14 @@ def test_no_kernel_writes_outside_its_memory_or_reads_what_it_has_not_written(na
     inputs=st.integers(1, 70),
     outputs=st.integers(1, 70),
     overwrite=st.booleans(),
+    avx512=st.booleans(),
 )
-def test_the_fp32_products_of_onednn(rows, inputs, outputs, overwrite):
+def test_the_fp32_products_of_onednn(rows, inputs, outputs, overwrite, avx512):
     x, d_out = torch.randn(rows, inputs), torch.randn(rows, outputs)
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
     with pytest.MonkeyPatch.context() as patch, Fenced():
         patch.setattr(products, "_SMALL", 0)
+        patch.setattr("sentiwsp_kernels.cpu.products._HAS_AVX512", avx512)
         total = torch.empty_like(weight).copy_(weight)
         products.add_outer_sum(total, d_out, x, overwrite)
         assert_close(total, d_out.double().T @ x.double() + weight * (not overwrite))

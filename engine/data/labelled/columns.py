@@ -255,13 +255,19 @@ def _split_names(table: Table, names: str) -> list[str]:
     return next(csv.reader([names], skipinitialspace=True))
 
 
+def asked_label_columns(table: Table, reading: Reading) -> list[str]:
+    """Those that `--label-column` names, if it was given."""
+    names = [] if reading.label_column is None else _split_names(table, reading.label_column)
+    return [named_column(table, "label", name) for name in names]
+
+
 def label_columns(table: Table, profiles: Mapping[str, Profile], reading: Reading) -> list[str]:
     """The column of labels, or a column of flags for each label.
 
     `profiles` has the candidates, each over all of the rows.
     """
-    if (asked := reading.label_column) is not None:
-        return [named_column(table, "label", name) for name in _split_names(table, asked)]
+    if reading.label_column is not None:
+        return asked_label_columns(table, reading)
     names = _split_names(table, reading.remembered.get("label") or "\0")
     known = [_named(profiles, [plain(name)]) for name in names]
     if all(len(matches) == 1 for matches in known):

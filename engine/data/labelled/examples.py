@@ -14,7 +14,14 @@ from ..files.cells import Profile
 from ..files.folders import OTHER, names_split, split_files
 from ..files.opening import TEXT_SUFFIXES, Reading, lines, suffix
 from ..files.tables import Row, Table, from_records, read_table
-from .columns import aspect_column, described, joined_names, label_columns, text_column
+from .columns import (
+    asked_label_columns,
+    aspect_column,
+    described,
+    joined_names,
+    label_columns,
+    text_column,
+)
 from .labels import MAX_LABELS, missing_labels
 from .tags import are_lists, as_cell, from_flags, holds_flags, several_in
 
@@ -105,10 +112,8 @@ def _short(cell: Any) -> Any:
     return cell[:_SHORT] if isinstance(cell, str | bytes | list) else cell
 
 
-def _is_bulky(table: Table, column: str, reading: Reading) -> bool:
-    """Whether the column seems to hold prose or embeddings, and the user has not named it."""
-    if column.strip().casefold() in str(reading.label_column or "").casefold():
-        return False
+def _is_bulky(table: Table, column: str) -> bool:
+    """Whether the column seems to hold prose or embeddings."""
     cells = [row.get(column) for row in table.sample[:20]]
     items = (item for cell in cells if isinstance(cell, list) for item in cell[:MAX_LABELS])
     if any(isinstance(item, float) and not item.is_integer() for item in items):
@@ -137,7 +142,8 @@ def _read_table(table: Table, reading: Reading) -> tuple[list[Example], dict[str
     others: dict[str, list[Any]] = {
         name: [] for name in table.columns if name not in (text, aspect)
     }
-    inputs, bulky = [], {name for name in others if _is_bulky(table, name, reading)}
+    named = asked_label_columns(table, reading)
+    inputs, bulky = [], {name for name in others if name not in named and _is_bulky(table, name)}
     for row in table.rows:
         inputs.append((table.text(row, text), None if aspect is None else table.text(row, aspect)))
         for name, cells in others.items():

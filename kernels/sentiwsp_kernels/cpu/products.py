@@ -15,21 +15,25 @@ from .sums import accumulate, add_halves
 from .transposing import transposed
 
 _ROWS_TO_PACK, _ROWS_TO_HALVE = 256, 512  # With fewer, neither pays.
+# With AVX2 alone, oneDNN takes up to twice as long as MKL for a weight's gradient.
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def keep_packed(weight: Any) -> None:
-    weight.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _ROWS_TO_PACK)
+def _kept_packed(weight: Any) -> Tensor:
+    if weight.packed is None:
+        weight.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _ROWS_TO_PACK)
+    return weight.packed
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is not None and bias is None and x.dtype == torch.bfloat16:
         return torch.mm(x, weight.T, out=out)  # That is oneDNN too, and needs no copy.
     if hasattr(weight, "packed"):
-        weight = weight.packed
+        weight = _kept_packed(weight)
     elif x.shape[0] >= _ROWS_TO_PACK:
         weight = packed(weight)
     result = _product(x, weight, bias)
@@ -43,13 +47,14 @@ def plus_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def add_outer_sum(total: Tensor, a: Tensor, b: Tensor, overwrite: bool) -> None:
     rows, width = a.shape
-    if a.dtype == torch.float32:
+    in_fp32 = a.dtype == torch.float32
+    if in_fp32 and _HAS_AVX512:
         # oneDNN needs the first factor's rows in one piece, so the narrower one is turned.
         if width <= b.shape[1]:
             accumulate(total, _product(transposed(a), b.T), None, overwrite)
         else:
             transposed(_product(transposed(b), a.T), total, adds=not overwrite)
-    elif rows >= max(_ROWS_TO_HALVE, width // 8) and rows % 2 == 0:
+    elif not in_fp32 and rows >= max(_ROWS_TO_HALVE, width // 8) and rows % 2 == 0:
         # Both factors have to be packed. Given each half of the rows apart, threads share that work.
         halves = torch.bmm(a.view(2, rows // 2, -1).mT, b.view(2, rows // 2, -1))
         add_halves(total, halves, overwrite)
