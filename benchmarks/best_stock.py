@@ -14,7 +14,7 @@ from .stock_models import FLASH
 from .workload import Workload
 
 Options = dict[str, Any]  # The keywords of `stock.trainer`.
-PACKED, GROUPED = f"{STOCK}packed", f"{STOCK}length groups"
+PACKED, GROUPED, COMPILED = f"{STOCK}packed", f"{STOCK}length groups", f"{STOCK}compiled"
 _PACKINGS: dict[str, Layout] = {
     f"rows of {width} or the longest" if width else "rows of the longest": partial(
         layouts.pack, width=width
@@ -37,7 +37,8 @@ class Tuner:
         return partial(stock.trainer, self._make, self._data, **options)
 
     def fastest(self, choices: list[Options]) -> Options:
-        if self._load.options.quick or self._load.options.engine_only or len(choices) == 1:
+        wanted = any(map(self._load.wants, (PACKED, GROUPED, COMPILED)))
+        if self._load.options.quick or not wanted or len(choices) == 1:
             return choices[0]
         builds = {str(number): self.build(options) for number, options in enumerate(choices)}
         results = measure(
@@ -77,7 +78,7 @@ def contenders(load: Workload, make: stock.Make, data: stock.Data) -> dict[str, 
         PADDED: {},
     }
     if load.compiles:
-        ways[f"{STOCK}compiled"] = tuner.fastest([packed, ways[GROUPED]]) | {"compiled": True}
+        ways[COMPILED] = tuner.fastest([packed, ways[GROUPED]]) | {"compiled": True}
     if load.on_gpu:
         ways[f"{STOCK}flash attention"] = {"attention": FLASH}
     if load.on_gpu and load.compiles:

@@ -73,6 +73,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--preset", choices=PRESETS, help="only this model size")
     add("--case", metavar="TEXT", help="only the cases with this in their names")
     add("--no-compile", action="store_true", help="leave out the torch.compile baselines")
+    add("--against", nargs="+", metavar="TEXT", help="only the baselines with this in their names")
     add("--engine-only", action="store_true", help="leave out every baseline")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add(

@@ -7,7 +7,6 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -42,19 +41,25 @@ def run(
             if options.quick
             else "not compiled"
             if options.no_compile
+            else "not timed in every way"
+            if options.against
             else ""
         )
         rate = machine.matrix_rate(backend, options.compute)
         for number, (benchmark, name, make) in enumerate(chosen, 1):
             note(f"[{number}/{len(chosen)}] {benchmark}: {name}")
             case = make(name)
-            if (
-                options.engine_only
-            ):  # Where a case has no engine, its first contender stands for it.
-                case.contenders = dict(islice(case.contenders.items(), 1))
+            # The first contender is the engine, or stands for it.
+            case.contenders = {
+                contender: build
+                for place, (contender, build) in enumerate(case.contenders.items())
+                if not place or load.wants(contender)
+            }
             results = measure(
                 case, options.compute, 2 if options.quick and not backend.on_gpu else 5
             )
             facts = {"benchmark": benchmark, "name": name, "unit": case.unit}
-            cases.append(facts | {"flops": float(case.flops), "results": results})
+            cases.append(
+                facts | {"flops": float(case.flops), "matrix_rate": rate, "results": results}
+            )
             yield {"matrix_rate": rate, "handicap": handicap, "cases": cases}

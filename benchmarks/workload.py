@@ -69,6 +69,10 @@ class Workload:
     def compiles(self) -> bool:
         return not (self.options.quick or self.options.no_compile)
 
+    def wants(self, baseline: str) -> bool:
+        texts = self.options.against or [""]
+        return not self.options.engine_only and any(text in baseline for text in texts)
+
     @cached_property
     def texts(self) -> dict[str, list[str]]:
         """Each corpus by name, with its flags. The user's comes first."""
