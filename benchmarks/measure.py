@@ -157,30 +157,20 @@ def measure(case: Case, compute: Compute, rounds: int) -> dict[str, dict[str, An
             return None
 
     with ExitStack() as stack:
-
-        def start(name: str) -> None:
-            live[name] = _Contender(case.contenders[name], compute)
+        first = None
+        for name, build in case.contenders.items():
+            live[name] = _Contender(build, compute)
             stack.callback(live[name].close)
-
-        first, agreed = None, 0
-        # Loading and compiling take the host minutes, so beside a GPU all do that at the same time.
-        for name in case.contenders if Backend.choose(compute.device).on_gpu else ():
-            start(name)
-        for name in case.contenders:
-            if name not in live:
-                start(name)
             if (ready := ask(name, None)) is None:
                 continue
             evidence, allowed = ready[0], max(ready[1], case.tolerance)
             first = evidence if first is None else first
             if not (error := _difference(evidence, first)) <= allowed:
                 differs = f"its result differs by {error:.2g}, and {allowed:g} is allowed"
-                if agreed == 1:  # No baseline has agreed yet, so the engine may be at fault.
+                if len(live) == 2:  # No baseline has agreed yet, so the engine may be at fault.
                     raise UserError(f"{case.name} was not timed against {name}: {differs}.")
                 results[name] = {"failed": differs}
                 live.pop(name).close()
-            else:
-                agreed += 1
         for _ in range(rounds):
             for name, contender in list(live.items()):
                 if not contender.slow and (timed := ask(name, True)):

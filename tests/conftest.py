@@ -61,7 +61,7 @@ def device(form):
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if CUDA else "recorded"])
-def graphed(request, clean_state):
+def graphed(request, clean_state, monkeypatch):
     """A bf16 backend that replays graphs: CUDA's on a GPU, and otherwise recorded ones."""
     from engine.config.topics import Compute
     from engine.runtime.backend import Backend
@@ -71,6 +71,9 @@ def graphed(request, clean_state):
     if request.param == "cuda":
         yield Backend.for_command(Compute(device="cuda", precision="bf16"))
     else:
+        # A CPU without bf16 would take minutes over a Bi-LSTM of the full width.
+        monkeypatch.setattr("engine.models.families.bilstm.WIDTH", 32)
+        monkeypatch.setattr("engine.models.families.bilstm.BiLSTM.width", 64)
         with recorded_graphs():
             yield GpuShaped(torch.device("cpu"), torch.bfloat16, graphs=True)
 

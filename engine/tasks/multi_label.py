@@ -63,8 +63,8 @@ class MultiLabel(Task):
         mix = np.zeros((self.outputs, features.shape[1]))
         bias = np.where(targets.all(0), -NEVER, NEVER)
         for n in np.flatnonzero(targets.any(0) & ~targets.all(0)):
-            fitted = LogisticRegression(alpha=1 / freedom, max_iter=1000)
-            fitted.fit(features, targets[:, n], np.array(weights[:, n]))
+            fitted = LogisticRegression(max_iter=1000)
+            fitted.fit(features, targets[:, n], freedom * weights[:, n])
             mix[n], bias[n] = fitted.coef_[0], fitted.intercept_[0]
         return mix, bias
 

@@ -54,9 +54,8 @@ class SingleLabel(Task):
         seen = np.unique(targets)
         bias[seen] = 0
         if len(seen) > 1:
-            fitted = LogisticRegression(alpha=1 / freedom, max_iter=1000).fit(
-                features, targets, weights
-            )
+            # Heavier rows weaken the penalty, whose own setting has changed its name in scikit-learn.
+            fitted = LogisticRegression(max_iter=1000).fit(features, targets, freedom * weights)
             # For two classes it has one row, which is their difference.
             shares = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(1)
             mix[seen], bias[seen] = shares[:, None] * fitted.coef_, shares * fitted.intercept_

@@ -99,6 +99,16 @@ def test_the_command_prints_both_ratios_and_stores_the_machine(tmp_path, capsys,
     assert "torch" in stored["machine"]["versions"] and stored["machine"]["hardware"]
 
 
+def test_against_times_only_the_named_baselines_and_tunes_no_other(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.machine.matrix_rate", lambda *_: 1e11)
+    monkeypatch.setattr("benchmarks.best_stock.measure", None)
+    chosen = ["--preset=tiny", "--device=cpu", "--case=tiny, batch 1", f"--json={tmp_path}/a.json"]
+    main(["word", *chosen, "--against", "padded"])
+    (case,) = json.loads((tmp_path / "a.json").read_text())["cases"]
+    assert list(case["results"]) == [ENGINE, "stock: padded"]
+    assert "best stock may be faster" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_every_rung_of_the_ladder(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("benchmarks.machine.matrix_rate", lambda *_: 1e11)

@@ -126,7 +126,7 @@ def test_the_card_tells_the_whole_history_and_nothing_private(
     monkeypatch.setattr(
         "engine.reporting.card._on_hub", lambda name: name.endswith("discriminator")
     )
-    monkeypatch.setattr("engine.reporting.card._HUB_ID", re.compile(".*discriminator"))
+    monkeypatch.setattr("engine.reporting.card.HUB_ID", re.compile(".*discriminator"))
     run(flags["word"], tmp_path / "word")
     base = ModelCard.load(tmp_path / "word/model/README.md").data.base_model
     assert base == str(models / "electra-discriminator")
