@@ -47,7 +47,8 @@ def build_phase(
     request: Settings, backend: Backend, say: Say = quiet, later: Sequence[Settings] = ()
 ) -> Phase:
     """Opens the model, reads the data, resolves the settings, and builds the phase from the three."""
-    machine = Machine(backend.on_gpu, torch.get_num_threads(), backend.dtype == torch.bfloat16)
+    bf16, vectors = backend.dtype == torch.bfloat16, torch.backends.cpu.get_cpu_capability()
+    machine = Machine(backend.on_gpu, torch.get_num_threads(), bf16, vectors == "AVX2")
     if not request.start.model:  # Ranks may have different numbers of threads, so one chooses.
         request = backend.ranks.on_writer(partial(with_model_chosen, request, later, machine, say))
     source = Pretrained.starting(request.start, request.training.dropout)

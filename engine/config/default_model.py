@@ -9,7 +9,7 @@ from .presets import PRESETS
 from .settings import ModelFacts, Say, Settings, resolve
 
 _BUDGET = 600  # seconds
-_FP32_SHARE = 0.45  # Of the speed in bf16.
+_FP32_SHARE, _AVX2_SHARE = 0.45, 0.125  # Of the speed in bf16: with AVX-512, and with AVX2 alone.
 _THREAD_GAIN = 0.8  # Speed grows with this power of the number of threads.
 
 
@@ -18,6 +18,7 @@ class Machine:
     on_gpu: bool
     threads: int
     bf16: bool
+    avx2_alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ _CANDIDATES = (
 
 def _for_cpu(requests: Sequence[Settings], machine: Machine, say: Say) -> tuple[str, str]:
     """It goes by fixed speeds and not by a trial, so one machine always makes the same choice."""
-    speed = (machine.threads / 2) ** _THREAD_GAIN * (1 if machine.bf16 else _FP32_SHARE)
+    share = _AVX2_SHARE if machine.avx2_alone else 1 if machine.bf16 else _FP32_SHARE
+    speed = (machine.threads / 2) ** _THREAD_GAIN * share
     surveys = [request.survey() for request in requests]
     for candidate in _CANDIDATES:
         total = largest = 0.0

@@ -275,6 +275,16 @@ def test_the_default_model_follows_the_work(flags, threads, model, files):
     )
 
 
+def test_a_cpu_with_avx2_alone_gets_a_model_that_it_can_finish():
+    """MiniLM trains on 1,000 tokens a second there, and this job has about a million."""
+    (request,) = parse(["--phase=finetune", f"--train={ROOT / 'engine/assets/mr/train.tsv'}"])
+    newer, older = (
+        with_model_chosen(request, [], Machine(False, 2, False, avx2_alone), print).start.preset
+        for avx2_alone in (False, True)
+    )
+    assert (newer, older) == ("mini", "tiny")
+
+
 def test_a_resume_keeps_the_model_that_was_chosen(files, models, tmp_path, monkeypatch):
     chosen = f"--phase finetune --train {files}/train.csv --steps 1 --folds 0"
     monkeypatch.setattr(
