@@ -28,7 +28,7 @@ def exported(load: Workload, phase: Any) -> Path:
 
 
 def _case(load: Workload, model: str, length: str, size: int, name: str) -> Case:
-    steps = 8 if load.on_gpu else 4 if length == LENGTHS[0] and model == "small" else 2
+    steps = 16 if load.on_gpu else 4 if length == LENGTHS[0] and model == "small" else 2
     flags = ["--phase=finetune", load.labelled(length), f"--batch-size={size}"]
     flags.append(
         f"--model={load.family(model) if model in FAMILIES else load.model(model) / 'model'}"

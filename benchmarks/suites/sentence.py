@@ -13,10 +13,7 @@ from ..workload import Plan, Workload, forward_flops
 
 
 def _case(load: Workload, preset: str, size: int, hard: bool, name: str) -> Case:
-    steps, folder = (
-        (4 if hard else 8) if load.on_gpu else 1 if hard else 2,
-        load.model(preset) / "model",
-    )
+    steps, folder = 8 if load.on_gpu else 1 if hard else 2, load.model(preset) / "model"
     stages = (0, steps) if hard else (steps, 0)
     flags = ["--phase=sentence", *next(iter(load.texts.values())), f"--batch-size={size}"]
     flags += [f"--inbatch-steps={stages[0]}", f"--steps={stages[1]}", f"--refresh-every={steps}"]

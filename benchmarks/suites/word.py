@@ -69,7 +69,7 @@ def _case(
 def sentence_sizes(load: Workload, preset: str) -> tuple[int, int]:
     """Sentences in a batch, and steps in a round."""
     if load.on_gpu:
-        return 64 if preset == "large" else 128, 8
+        return 64 if preset == "large" else 128, 16
     return 32, 2 if load.options.quick or preset in ("base", "large") else 4
 
 

@@ -120,9 +120,8 @@ def _gradient(
         unit = tl.load(mine + at, real, 0.0).to(tl.float32) * inverse
         total = (total - unit * along[:, None]) * inverse
     tl.store(d_mine + at, total * scale, inside[:, None] & real)
-    if d_temperature is not None:
-        ends = tl.where(tl.program_id(1) == 0, my_count, 0)  # Only the first slice writes it.
-        tl.store(d_temperature + rows, -along * scale * scale, rows < ends)
+    if d_temperature is not None and tl.program_id(1) == 0:
+        tl.store(d_temperature + rows, -along * scale * scale, inside)
 
 
 @jit
